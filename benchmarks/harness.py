@@ -1,0 +1,71 @@
+"""Timing in turns, and the workloads that every benchmark shares."""
+
+import itertools
+import statistics
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+_BLOCK = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,), (768, 3072), (3072,),
+          (3072, 768), (768,)]  # fmt: skip
+_WIDTHS = [64, 64, 48, 32, 32, 24, 10]
+
+SHAPES = {
+    "small network": [shape for a, b in itertools.pairwise(_WIDTHS) for shape in ((a, b), (b,))],
+    "500 tensors": [(1024,)] * 500,
+    "one tensor of 1M": [(1000, 1000)],
+    "GPT-2": [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)],
+}
+TABLE, BATCH = (1_000_000, 64), 4096
+
+
+class Row(NamedTuple):
+    """One comparison. `floor` is the ratio that the project holds itself to, if there is one."""
+
+    front_end: str
+    work: str
+    peer: str
+    ours: float
+    theirs: float
+    floor: float | None = None
+
+    @property
+    def ratio(self):
+        return self.theirs / self.ours
+
+
+def arrays(shapes, seed=0):
+    random = np.random.default_rng(seed)
+    return [random.random(shape, np.float32) - np.float32(0.5) for shape in shapes]
+
+
+def batches(rows=TABLE[0], count=16):
+    """Sparse gradients with different rows, so that the rows are not in the cache at every step."""
+    random = np.random.default_rng(1)
+    return [(arrays([(BATCH, TABLE[1])], seed)[0], random.integers(0, rows, BATCH)) for seed in range(count)]
+
+
+def in_turns(steps, rounds=15, turn=0.06):
+    """The median seconds of each step function, taking turns so that all meet the same noise."""
+    for step in steps.values():
+        for _ in range(3):
+            step()
+    times = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            time.sleep(0.02)  # the previous contender's threads may still be spinning
+            calls, end = [], time.perf_counter() + turn
+            while len(calls) < 2 or time.perf_counter() < end:
+                start = time.perf_counter()
+                step()
+                calls.append(time.perf_counter() - start)
+            times[name].append(statistics.median(calls))
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def compare(front_end, work, ours, peers, floors=None, **timing):
+    seconds = in_turns({None: ours, **peers}, **timing)
+    return [
+        Row(front_end, work, peer, seconds[None], seconds[peer], (floors or {}).get(peer)) for peer in peers
+    ]

@@ -1,0 +1,5 @@
+import sys
+
+from tfadam._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Replaying recordings of the real frameworks through front ends and users' own optimizers."""

@@ -1,0 +1,34 @@
+"""Comparisons and small helpers that many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+from tfadam._verify.problems import scaled_ulps, ulps
+
+ROOT = Path(__file__).parent.parent
+
+
+def assert_same_bits(actual, expected):
+    assert ulps(np.asarray(actual), np.asarray(expected)) == 0
+
+
+def assert_same_outcome(actual, expected, tolerance=0):
+    """Every array that the oracle has; `tolerance` is in ULP of an array's largest element."""
+    ours, theirs = actual.arrays(), expected.arrays()
+    distance = scaled_ulps if tolerance else ulps
+    distances = {name: distance(ours[name], array) for name, array in theirs.items()}
+    assert {name: gap for name, gap in distances.items() if not gap <= tolerance} == {}
+
+
+def python(*arguments, code=None, cwd=None, **environment):
+    """Run a fresh interpreter that can import the tests' helpers, and return what it prints."""
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=500)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
+    return result.stdout

@@ -1,0 +1,280 @@
+"""`tfadam.Adam`: layouts, dtypes, state and bad input."""
+
+import copy
+import dataclasses
+import pickle
+import tracemalloc
+
+import hypothesis.strategies as st
+import ml_dtypes
+import numpy as np
+import pytest
+import scenarios
+from hypothesis import given
+from oracles import oracle
+from support import assert_same_bits, assert_same_outcome
+
+from tfadam import Adam, AdamState, IndexedSlices
+from tfadam._verify.drivers import run_numpy
+from tfadam._verify.problems import Outcome, Problem
+
+ones = lambda *shape: np.ones(shape, np.float32)  # noqa: E731
+
+
+def unaligned(array):
+    moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
+
+
+LAYOUTS = [
+    np.array,
+    lambda a: np.array(a, order="F"),
+    lambda a: np.repeat(a[..., None], 2, axis=-1)[..., 0],
+    lambda a: np.flip(np.array(np.flip(a)))[...] if a.ndim else np.array(a),
+    unaligned,
+]
+
+
+@given(
+    shape=st.lists(st.integers(0, 9), max_size=3).map(tuple),
+    dtype=st.sampled_from(["float32", "float64"]),
+    layouts=st.tuples(st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS)),
+    sparse=st.booleans(),
+    betas=st.tuples(st.floats(0, 0.9999), st.floats(0, 0.9999)),
+    seed=st.integers(0, 1000),
+)
+def test_any_shape_and_layout_equals_tensorflow(shape, dtype, layouts, sparse, betas, seed):
+    sparse = {"w"} if sparse and shape and all(shape) else ()
+    problem = scenarios.problem({"w": shape}, dtype, 4, sparse, seed=seed, beta1=betas[0], beta2=betas[1])
+    weights = {"w": layouts[0](problem.weights["w"])}
+    optimizer = Adam(weights, **problem.settings)
+    for g in (step["w"] for step in problem.gradients):
+        optimizer.step([IndexedSlices(layouts[1](g.values), g.indices) if sparse else layouts[1](g)])
+    assert_same_outcome(Outcome(weights, optimizer.export_state()), oracle(problem))
+
+
+@given(st.lists(st.floats(width=32), min_size=24, max_size=24))
+def test_any_float_equals_tensorflow(numbers):
+    w, *gradients = np.array(numbers, np.float32).reshape(4, 6)
+    for settings in {}, {"variant": "keras", "amsgrad": True, "clipvalue": 1e30}:
+        problem = Problem({"w": w}, [{"w": g} for g in gradients], settings)
+        assert_same_outcome(run_numpy(problem), oracle(problem))
+
+
+def test_every_size_to_65_equals_tensorflow():
+    problem = scenarios.problem({str(n): (n,) for n in range(66)}, steps=3)
+    assert_same_outcome(run_numpy(problem), oracle(problem))
+
+
+@pytest.mark.parametrize("options", [{}, {"lazy": True}, {"nesterov": True}, {"global_clipnorm": 1e9}])
+@pytest.mark.parametrize("sparse", [(), {"w"}], ids=["dense", "sparse"])
+def test_large_strided_weights_equal_contiguous_ones(options, sparse):
+    problem = scenarios.problem({"w": (700, 101)}, steps=3, sparse=sparse, weight_decay=0.01, **options)
+    weights = {"w": LAYOUTS[2](problem.weights["w"])}
+    optimizer = Adam(weights, **problem.settings)
+    for gradients in problem.gradients:
+        optimizer.step(gradients)
+    assert_same_outcome(Outcome(weights, optimizer.export_state()), run_numpy(problem))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+def test_a_step_makes_no_temporary_the_size_of_a_parameter(layout):
+    optimizer = Adam([layout(ones(2000, 1000))], global_clipnorm=1.0)
+    for gradient in ones(2000, 1000), IndexedSlices(ones(2, 1000), [1, 2]):
+        optimizer.step([gradient])
+        tracemalloc.start()
+        optimizer.step([gradient])
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < 1e6
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_weights_take_tensorflows_float32_step_and_round_once(dtype):
+    import tensorflow as tf
+
+    from tfadam._verify.drivers import tensorflow_gradient
+
+    problem = scenarios.problem(scenarios.DENSE | scenarios.TABLES, dtype, sparse=scenarios.TABLES)
+    optimizer = tf.compat.v1.train.AdamOptimizer(0.01)
+    variables = {name: tf.Variable(w.astype("f")) for name, w in problem.weights.items()}
+    for gradients in problem.gradients:
+        for name, g in gradients.items():
+            wide = (
+                IndexedSlices(g.values.astype("f"), g.indices) if name in scenarios.TABLES else g.astype("f")
+            )
+            gradients = gradients | {name: tensorflow_gradient(wide)}
+        optimizer.apply_gradients([(gradients[name], w) for name, w in variables.items()])
+        for w in variables.values():
+            w.assign(np.asarray(w).astype(dtype).astype("f"))
+    ours = run_numpy(problem)
+    for name, w in variables.items():
+        assert_same_bits(ours.weights[name], np.asarray(w).astype(dtype))
+        assert_same_bits(ours.state.v[name], optimizer.get_slot(w, "v"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+def test_complex_weights_are_pairs_of_reals(layout):
+    problem = scenarios.problem({"w": (5, 3, 2), "t": (7, 3, 2)}, sparse={"t"}, steps=3)
+    paired = lambda array: array.view(np.complex64)[..., 0]  # noqa: E731
+    weights = {name: layout(paired(w)) for name, w in problem.weights.items()}
+    optimizer = Adam(weights, 0.01)
+    for step in problem.gradients:
+        optimizer.step(
+            {"w": layout(paired(step["w"])), "t": IndexedSlices(paired(step["t"].values), step["t"].indices)}
+        )
+    for name, expected in oracle(problem).weights.items():
+        assert weights[name].tobytes() == expected.tobytes()
+
+
+def test_an_array_listed_twice_is_updated_twice():
+    import tensorflow as tf
+
+    w, variable = ones(3), tf.Variable(ones(3))
+    Adam([w, w]).step([ones(3), -3 * ones(3)])
+    tf.compat.v1.train.AdamOptimizer().apply_gradients([(ones(3), variable), (-3 * ones(3), variable)])
+    assert_same_bits(w, variable)
+
+
+def test_gradients_may_be_the_weights_themselves():
+    a, b = np.array([1e-3, 2], np.float32), np.array([3, 1e-3], np.float32)
+    expected = oracle(Problem({"a": a.copy(), "b": b.copy()}, [{"a": b.copy(), "b": a.copy()}], {}))
+    optimizer = Adam({"a": a, "b": b})
+    optimizer.step({"a": b, "b": a})
+    assert_same_outcome(Outcome({"a": a, "b": b}, optimizer.export_state()), expected)
+
+
+def test_accepts_what_tensorflow_accepts():
+    params = [ones(2), ones(), ones(2, 2), ones(2, 2)]
+    optimizer = Adam(iter(params), learning_rate=np.array(-1), beta1=0, epsilon=0)
+    optimizer.step(
+        iter([[1, 2], 0.5, IndexedSlices([[1, 1]], np.uint8([1])), np.broadcast_to(ones(), (2, 2))])
+    )
+    assert [p.ravel()[-1] for p in params] == pytest.approx([2] * 4)
+    optimizer.step([None, None, IndexedSlices([], []), None])
+    assert optimizer.export_state().step == 2
+
+
+BAD_GRADIENTS = [
+    (ones(2, 3), ValueError, r"shape \(2, 3\), but the variable has shape \(3, 2\)"),
+    (np.ones((3, 2)), TypeError, "dtype float64"),
+    ("text", TypeError, "dtype"),
+    ([[1], [2, 3]], TypeError, "not an array"),
+    (IndexedSlices(ones(1, 2), [3]), ValueError, "index 3"),
+    (IndexedSlices(ones(1, 2), [-1]), ValueError, "index -1"),
+    (IndexedSlices(ones(1, 2), [0.0]), TypeError, "integers"),
+    (IndexedSlices(ones(2, 2), [0]), ValueError, "one row for each"),
+]
+
+
+@pytest.mark.parametrize(("gradient", "error", "message"), BAD_GRADIENTS)
+def test_a_bad_last_gradient_changes_nothing(gradient, error, message):
+    params = {"first": ones(2, 2), "last": ones(3, 2)}
+    optimizer = Adam(params)
+    before = Outcome(copy.deepcopy(params), optimizer.export_state())
+    with pytest.raises(error, match=f"'last'.*{message}"):
+        optimizer.step({"first": IndexedSlices(ones(1, 2), [0]), "last": gradient})
+    assert_same_outcome(Outcome(params, optimizer.export_state()), before)
+
+
+def test_wrong_names_and_frozen_arrays():
+    optimizer = Adam({"w": (w := ones(2))})
+    with pytest.raises(ValueError, match=r"no parameter named 'x'.*no gradient for 'w'"):
+        optimizer.step({"x": ones(2)})
+    with pytest.raises(ValueError, match="2 gradients for 1"):
+        optimizer.step([ones(2), ones(2)])
+    w.flags.writeable = False
+    with pytest.raises(ValueError, match="'w' is read-only"):
+        optimizer.step([ones(2)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"params": {"w": np.arange(3)}}, "'w' has dtype int64"),
+        ({"params": {"w": np.broadcast_to(ones(), 3)}}, "'w' is read-only"),
+        ({"params": {"w": [1.0]}}, "'w' is a list"),
+        ({"params": ones(2, 2)}, "one ndarray"),
+        ({"params": []}, "empty"),
+        ({"beta1": 1}, "beta1"),
+        ({"beta2": -0.1}, "beta2"),
+        ({"beta2": 0.99999999}, "beta2"),
+        ({"learning_rate": None}, "learning_rate"),
+        ({"learning_rate": float("nan")}, "learning_rate"),
+        ({"epsilon": -1}, "epsilon"),
+        ({"variant": "torch"}, "one of tf1, keras"),
+        ({"clipnorm": 0}, "clipnorm"),
+        ({"clipnorm": 1, "global_clipnorm": 1, "variant": "keras-legacy"}, "Keep one"),
+        ({"clipnorm": 1, "clipvalue": 1, "variant": "keras"}, "Keep one"),
+        ({"exclude_from_weight_decay": ["bias"]}, "'bias'"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        Adam(**{"params": [ones(1)]} | arguments)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"variant": "keras", "amsgrad": True}, {"learning_rate": scenarios.warm_up}]
+)
+def test_export_import_reset_and_copies(settings):
+    problem = scenarios.problem(steps=6, **settings)
+    whole, half = run_numpy(problem), run_numpy(problem._replace(gradients=problem.gradients[:3]))
+    rest = Problem(half.weights, problem.gradients[3:], problem.settings, half.state)
+    assert_same_outcome(run_numpy(rest), whole)
+    assert_same_outcome(run_numpy(rest._replace(state=dataclasses.replace(half.state, step=None))), whole)
+    assert_same_outcome(
+        run_numpy(rest._replace(state=dataclasses.replace(half.state, beta1_power=None))), whole
+    )
+
+    weights = copy.deepcopy(problem.weights)
+    optimizer = Adam(weights, **problem.settings)
+    optimizer.import_state(half.state)
+    optimizer.reset()
+    for clone in copy.deepcopy((weights, optimizer)), pickle.loads(pickle.dumps((weights, optimizer))):
+        for gradients in problem.gradients:
+            clone[1].step(gradients)
+        assert_same_outcome(Outcome(clone[0], clone[1].export_state()), whole)
+    assert_same_bits(weights["bias"], problem.weights["bias"])
+
+
+def test_lost_count_is_asked_for_and_never_guessed():
+    state = AdamState({"0": ones(1)}, {"0": ones(1)}, np.float32(0), np.float32(0))
+    optimizer = Adam([ones(1)])
+    optimizer.import_state(state)
+    optimizer.step([ones(1)])
+    assert optimizer.export_state().step is None
+    for settings in {"variant": "keras"}, {"learning_rate": scenarios.warm_up}:
+        with pytest.raises(ValueError, match=r"Set state\.step"):
+            Adam([ones(1)], **settings).import_state(state)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"v": {"0": ones(2)}}, "shape"),
+        ({"v": {"x": ones(1)}}, "lacks '0'.*has 'x'"),
+        ({"vhat": {"0": ones(1)}}, "amsgrad=True"),
+        ({"beta1_power": 1.0}, "beta1_power"),
+        ({"step": -1}, "step"),
+    ],
+)
+def test_bad_state_changes_nothing(change, message):
+    optimizer = Adam([ones(1)])
+    with pytest.raises(ValueError, match=message):
+        optimizer.import_state(
+            dataclasses.replace(AdamState({"0": ones(1)}, {"0": ones(1)}, 0.5, 0.5), **change)
+        )
+    assert (optimizer.export_state().m["0"], optimizer.export_state().step) == (0, 0)
+
+
+@pytest.mark.parametrize(("beta", "last"), [(0.5, 125), (0.9, 827), (0.999, 87_292)])
+def test_powers_tell_the_count_until_they_underflow_where_tensorflows_do(beta, last):
+    def count_after(steps):
+        optimizer = Adam([ones(1)], beta1=beta, beta2=beta)
+        optimizer.import_state(AdamState({"0": ones(1)}, {"0": ones(1)}, step=steps))
+        optimizer.import_state(dataclasses.replace(optimizer.export_state(), step=None))
+        return optimizer.export_state().step
+
+    assert [count_after(steps) for steps in (0, 77, last, last + 1)] == [0, 77, last, None]

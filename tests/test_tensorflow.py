@@ -1,0 +1,302 @@
+"""`tfadam.tensorflow.AdamOptimizer` in programs written for TensorFlow's class."""
+
+import contextlib
+
+import keras
+import ml_dtypes
+import numpy as np
+import pytest
+import scenarios
+import tensorflow as tf
+import tf_keras
+from support import assert_same_bits, assert_same_outcome
+
+from tfadam import IndexedSlices
+from tfadam._kernels import xla
+from tfadam._verify.drivers import run_tensorflow
+from tfadam.tensorflow import AdamOptimizer
+
+v1 = tf.compat.v1
+Original = v1.train.AdamOptimizer
+both_kinds = pytest.mark.parametrize("resource", [False, True], ids=["reference", "resource"])
+
+
+def assert_runs_the_same(program):
+    """`program(optimizer class)` returns arrays by name."""
+    ours, theirs = program(AdamOptimizer), program(Original)
+    assert list(ours) == list(theirs)
+    assert ours
+    for name in theirs:
+        assert_same_bits(np.asarray(ours[name], float), np.asarray(theirs[name], float))
+
+
+@contextlib.contextmanager
+def session():
+    with tf.Graph().as_default(), v1.Session() as opened:
+        yield opened
+
+
+def all_values(sess):
+    return sess.run({variable.name: variable for variable in v1.global_variables()})
+
+
+def train(sess, op, steps=5):
+    sess.run(v1.global_variables_initializer())
+    for _ in range(steps):
+        sess.run(op)
+    return all_values(sess)
+
+
+def variable(name, resource, **options):
+    return v1.get_variable(
+        name, initializer=np.linspace(1, 2, 9, dtype="f"), use_resource=resource, **options
+    )
+
+
+@both_kinds
+def test_reference_problem(resource):
+    x = np.random.RandomState(42).randn(20)
+    with session() as sess:
+        w, b = (
+            v1.Variable(value, name=name, use_resource=resource) for name, value in (("w", 0.1), ("b", 0.0))
+        )
+        loss = tf.reduce_sum(tf.square(w * x.astype("f") + b - (2 * x + 3).astype("f")))
+        optimizer = AdamOptimizer(1.0, 0.5, 0.5)
+        pairs = optimizer.compute_gradients(loss)
+        assert len(v1.global_variables()) == 2
+        step = optimizer.apply_gradients(pairs)
+        names = [variable.op.name for variable in v1.global_variables()[2:]]
+        assert names == ["beta1_power", "beta2_power", "w/Adam", "w/Adam_1", "b/Adam", "b/Adam_1"]
+        assert (step.name, v1.get_collection("train_op")) == ("Adam", [step])
+        sess.run(v1.global_variables_initializer())
+        for count, published in enumerate([206.278793, 82.326126, 20.670351, 3.0989499, 7.3794937]):
+            assert sess.run(loss) == pytest.approx(published, rel=1e-5)
+            sess.run(step)
+            assert sess.run(v1.global_variables()[2:4]) == [0.25 / 2**count] * 2
+
+
+@both_kinds
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_session_equals_eager_tensorflow(resource, dtype, sparse):
+    steps = 1000 if dtype == "float32" else 50
+    problem = scenarios.problem({"t": (23, 5)}, dtype, steps, sparse={"t"} if sparse else (), epsilon=1e-3)
+    expected = run_tensorflow(problem, optimizer_class=Original)
+    with session() as sess:
+        table = v1.get_variable("t", initializer=problem.weights["t"], use_resource=resource)
+        values, indices = v1.placeholder(dtype, (None, 5)), v1.placeholder(tf.int64, (None,))
+        gradient = tf.IndexedSlices(values, indices) if sparse else values
+        step = AdamOptimizer(**problem.settings).apply_gradients([(gradient, table)])
+        sess.run(v1.global_variables_initializer())
+        for g in (gradients["t"] for gradients in problem.gradients):
+            sess.run(step, {values: g.values, indices: g.indices} if sparse else {values: g})
+        actual = all_values(sess)
+    names = {"t:0": "w[t]", "t/Adam:0": "m[t]", "t/Adam_1:0": "v[t]", "beta2_power:0": "beta2_power"}
+    for name, key in names.items():
+        assert_same_bits(actual[name], expected.arrays()[key])
+
+
+@pytest.mark.parametrize("mode", ["eager", "jit_compile"])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_arithmetic_is_tensorflows(dtype, mode):
+    problem = scenarios.problem(scenarios.TABLES, dtype, 60, sparse={"table"}, epsilon=1e-3, beta2=0.99)
+    assert_same_outcome(run_tensorflow(problem, mode), run_tensorflow(problem, optimizer_class=Original))
+
+
+@pytest.mark.parametrize(("dtype", "lost"), [(np.float16, "epsilon"), (ml_dtypes.bfloat16, "beta2")])
+def test_warns_where_16_bits_lose_a_setting(dtype, lost):
+    problem = scenarios.problem({"w": (40,)}, dtype, 5)
+    with pytest.warns(UserWarning, match=f"{lost}=.* rounds to"):
+        ours = run_tensorflow(problem)
+    assert_same_outcome(ours, run_tensorflow(problem, optimizer_class=Original))
+
+
+def test_xla_would_fuse_products_without_the_guard():
+    a, b, c = np.random.default_rng(0).standard_normal((3, 1000), np.float32)
+    guarded = tf.function(lambda a, b, c: xla.OPS.guard(a * b) + c, jit_compile=True)
+    bare = tf.function(lambda a, b, c: a * b + c, jit_compile=True)
+    assert_same_bits(guarded(a, b, c), a * b + c)
+    assert (bare(a, b, c).numpy() != a * b + c).any()
+
+
+@both_kinds
+def test_the_graph_has_none_of_tensorflows_adam_ops(resource):
+    with session() as sess:
+        AdamOptimizer().minimize(tf.reduce_sum(variable("w", resource) ** 2))
+        graph = str(sess.graph.as_graph_def())
+    assert "ApplyAdam" not in graph
+    assert "_XlaMustCompile" in graph
+
+
+@both_kinds
+def test_names_scopes_schedule_and_constraint(resource):
+    def program(cls):
+        with session() as sess:
+            clipped = variable("a/w", resource, constraint=lambda w: tf.clip_by_value(w, 0, 1.5))
+            free, unused = variable("u", resource), variable("unused", resource)
+            clock = v1.train.get_or_create_global_step()
+            rate = v1.train.exponential_decay(0.1, clock, 2, 0.5)
+            first = cls(rate, epsilon=tf.constant(1e-3))
+            with v1.variable_scope("s"):
+                step = first.minimize(tf.reduce_sum(clipped**2) + tf.reduce_sum(free**3), clock)
+            cls(name="Other", use_own_namescope_for_non_slot_vars=True).minimize(tf.reduce_sum(free))
+            cls().minimize(tf.reduce_sum(free))
+            assert (first.get_slot_names(), first.get_slot(unused, "m")) == (["m", "v"], None)
+            listing = {f"{i} {variable.name}": 0 for i, variable in enumerate(first.variables())}
+            return train(sess, step) | listing | {step.name: 0}
+
+    assert_runs_the_same(program)
+
+
+@both_kinds
+def test_a_variable_listed_twice_is_updated_twice(resource):
+    g = np.linspace(-1, 1, 9, dtype="f")
+    pairs = lambda w: (
+        [(tf.constant(g), w), (tf.IndexedSlices(tf.constant(g[:2]), tf.constant([3, 3])), w)] * 2
+    )
+    expected = tf.Variable(np.linspace(1, 2, 9, dtype="f"))
+    Original(0.1).apply_gradients(pairs(expected))
+    with session() as sess:
+        actual = train(sess, AdamOptimizer(0.1).apply_gradients(pairs(variable("w", resource))), steps=1)
+    assert_same_bits(actual["w:0"], expected)
+
+
+def test_eager_minimize_with_callables_and_lists():
+    def program(cls):
+        w, clock = tf.Variable([1.0, 2.0]), tf.Variable(0)
+        optimizer = cls(lambda: 0.1 / (1 + int(clock)), beta1=lambda: 0.8)
+        for _ in range(3):
+            assert optimizer.minimize(lambda: tf.reduce_sum(w**3), var_list=[w]) is None
+            optimizer.apply_gradients(iter([([0.5, -1.0], w)]), clock)
+        return {"w": w, "clock": clock}
+
+    assert_runs_the_same(program)
+
+
+def test_complex_variables_follow_tensorflow():
+    ours, theirs = tf.Variable([1 + 2j], dtype=tf.complex64), tf.Variable([1 + 2j], dtype=tf.complex64)
+    for cls, w in (AdamOptimizer, ours), (Original, theirs):
+        cls(0.1).apply_gradients([(tf.constant([0.5 - 1j], tf.complex64), w)])
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-6)
+
+
+@both_kinds
+@pytest.mark.parametrize("order", [(AdamOptimizer, Original), (Original, AdamOptimizer)])
+def test_saver_checkpoints_move_both_ways(resource, order, tmp_path):
+    def run(cls, steps, restore=False):
+        with session() as sess:
+            step = cls(0.1).minimize(tf.reduce_sum(variable("w", resource) ** 3))
+            sess.run(v1.global_variables_initializer())
+            if restore:
+                v1.train.Saver().restore(sess, str(tmp_path / "model"))
+            for _ in range(steps):
+                sess.run(step)
+            v1.train.Saver().save(sess, str(tmp_path / "model"))
+            return all_values(sess)
+
+    expected, _, actual = run(Original, 8), run(order[0], 4), run(order[1], 4, restore=True)
+    for name in expected:
+        assert_same_bits(actual[name], expected[name])
+
+
+@pytest.mark.parametrize("order", [(AdamOptimizer, Original), (Original, AdamOptimizer)])
+def test_object_checkpoints_move_both_ways_before_the_first_step(order, tmp_path):
+    def run(cls, steps, restore=False):
+        root = tf.train.Checkpoint(w=tf.Variable([1.0, 2.0]), o=cls(0.1))
+        status = root.read(str(tmp_path / "model")) if restore else None
+        for _ in range(steps):
+            root.o.minimize(lambda: tf.reduce_sum(root.w**3), var_list=[root.w])
+        if status:
+            status.assert_consumed()
+        return root.w, tf.train.list_variables(root.write(str(tmp_path / "model")))
+
+    expected, _, actual = run(Original, 8), run(order[0], 4), run(order[1], 4, restore=True)
+    assert_same_bits(actual[0], expected[0])
+    assert actual[1] == expected[1]
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "function"])
+def test_mirrored_strategy(compiled):
+    # TensorFlow's CPU collectives reuse their keys when a second function has sparse gradients.
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+
+    def program(cls):
+        with strategy.scope():
+            w, table, optimizer = tf.Variable([1.0, 2.0]), tf.Variable(tf.ones((4, 2))), cls(0.1, beta2=0.5)
+
+        def step():
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            rows = lambda: tf.gather(table, [replica]) * (w + tf.cast(replica, tf.float32))  # noqa: E731
+            optimizer.minimize(lambda: tf.reduce_sum(rows() ** 2), var_list=[w, table])
+
+        run = tf.function(lambda: strategy.run(step)) if compiled else lambda: strategy.run(step)
+        for _ in range(4):
+            run()
+        variables = [w, table, *optimizer._get_beta_accumulators(), optimizer.get_slot(w, "v")]
+        copies = [copy for variable in variables for copy in strategy.experimental_local_results(variable)]
+        assert len(strategy.experimental_local_results(w)) == 2
+        return dict(enumerate(copies))
+
+    assert_runs_the_same(program)
+
+
+def test_keras_3_variables():
+    ours = keras.Variable([1.0, 2.0])
+    ours.constraint = lambda w: tf.maximum(w, 0.85)
+    theirs = tf.Variable([1.0, 2.0], constraint=ours.constraint)
+    optimizer, original = AdamOptimizer(0.1), Original(0.1)
+    for _ in range(3):
+        optimizer.minimize(lambda: tf.reduce_sum(ours**3), var_list=[ours])
+        original.minimize(lambda: tf.reduce_sum(theirs**3), var_list=[theirs])
+    assert_same_bits(ours.numpy(), theirs)
+    assert_same_bits(optimizer.get_slot(ours, "v"), original.get_slot(theirs, "v"))
+    assert optimizer.compute_gradients(lambda: ours[0], [ours])[0][1] is ours
+
+
+def test_tf_keras_fit():
+    def program(cls):
+        model = tf_keras.Sequential([tf_keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(cls(0.1), "mse")
+        model.fit(np.eye(4), np.arange(4.0), epochs=3, shuffle=False, verbose=0)
+        return dict(enumerate(model.get_weights()))
+
+    assert_runs_the_same(program)
+
+
+@pytest.mark.parametrize(
+    ("gradient", "error"),
+    [
+        (np.ones((3, 2), np.float64), TypeError),
+        (np.ones((1, 2), np.float32), ValueError),
+        (IndexedSlices(np.ones((1, 2), np.float32), [3]), tf.errors.InvalidArgumentError),
+        (IndexedSlices(np.ones((1, 2), np.float32), [-1]), tf.errors.InvalidArgumentError),
+        (IndexedSlices(np.ones((1, 1), np.float32), [0]), ValueError),
+        (object(), TypeError),
+    ],
+)
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "function"])
+def test_a_bad_last_gradient_changes_nothing(gradient, error, compiled):
+    first, last, optimizer = tf.Variable([1.0]), tf.Variable(tf.ones((3, 2)), name="last"), AdamOptimizer()
+    optimizer.apply_gradients([([1.0], first), (tf.ones((3, 2)), last)])
+    before = [variable.numpy() for variable in (first, last, *optimizer.variables())]
+    if isinstance(gradient, IndexedSlices):
+        gradient = tf.IndexedSlices(tf.constant(gradient.values), tf.constant(gradient.indices))
+
+    def step():
+        optimizer.apply_gradients([([1.0], first), (gradient, last)])
+
+    with pytest.raises(error, match="last"):
+        (tf.function(step, autograph=False) if compiled else step)()
+    for variable, value in zip((first, last, *optimizer.variables()), before):
+        assert_same_bits(variable, value)
+
+
+def test_shapes_are_never_broadcast():
+    with pytest.raises(ValueError, match="learning_rate has shape"):
+        AdamOptimizer([0.1, 0.2]).apply_gradients([([1.0, 1.0], tf.Variable([1.0, 1.0]))])
+    with session() as sess:
+        fed = v1.placeholder(tf.float32)
+        step = AdamOptimizer().apply_gradients([(fed, variable("w", resource=True))])
+        sess.run(v1.global_variables_initializer())
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            sess.run(step, {fed: [1.0]})
