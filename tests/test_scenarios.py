@@ -19,6 +19,8 @@ def in_tensorflow(facts):
 
 FRONT_ENDS = {
     "numpy": (drivers.run_numpy, lambda facts: True),
+    "torch kernel": (drivers.run_torch, lambda facts: True),
+    "torch operations": (functools.partial(drivers.run_torch, fused=False), lambda facts: True),
     **{
         f"tensorflow {mode}": (functools.partial(drivers.run_tensorflow, mode=mode), in_tensorflow)
         for mode in ("eager", "function", "jit_compile")

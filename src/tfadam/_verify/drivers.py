@@ -63,3 +63,37 @@ def tensorflow_gradient(gradient: Any) -> Any:
     if isinstance(gradient, IndexedSlices):
         return tf.IndexedSlices(tf.constant(gradient.values), tf.constant(gradient.indices))
     return None if gradient is None else tf.constant(gradient)
+
+
+def run_torch(problem: Problem, device: str = "cpu", **options: Any) -> Outcome:
+    import torch
+
+    from tfadam.torch import Adam, _tensors
+
+    def tensor(array: Any) -> Any:
+        return _tensors.from_array(np.array(array)).to(device)
+
+    def gradient(g: Any, shape: Any) -> Any:
+        if isinstance(g, IndexedSlices):
+            return torch.sparse_coo_tensor(tensor(g.indices)[None], tensor(g.values), shape, check_invariants=True)
+        return None if g is None else tensor(g)
+
+    settings = renamed(problem.settings, learning_rate="lr", epsilon="eps")
+    betas = settings.pop("beta1", 0.9), settings.pop("beta2", 0.999)
+    excluded = settings.pop("exclude_from_weight_decay", ())
+    params = {name: tensor(w) for name, w in problem.weights.items()}
+    groups: list[dict[str, Any]] = [{"params": [item for item in params.items() if item[0] not in excluded]}]
+    if excluded:
+        groups.append({"params": [(name, params[name]) for name in excluded], "weight_decay": 0.0})
+    optimizer = Adam(groups, betas=betas, **settings, **options)
+    if problem.state is not None:
+        optimizer.import_state(problem.state)
+    for gradients in problem.gradients:
+        for name, param in params.items():
+            param.grad = gradient(gradients[name], param.shape)
+        optimizer.step()
+    return Outcome({name: _tensors.as_array(w.cpu()) for name, w in params.items()}, optimizer.export_state())
+
+
+def renamed(settings: dict[str, Any], **names: str) -> dict[str, Any]:
+    return {names.get(name, name): value for name, value in settings.items()}
