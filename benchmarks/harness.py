@@ -66,6 +66,4 @@ def in_turns(steps, rounds=15, turn=0.06):
 
 def compare(front_end, work, ours, peers, floors=None, **timing):
     seconds = in_turns({None: ours, **peers}, **timing)
-    return [
-        Row(front_end, work, peer, seconds[None], seconds[peer], (floors or {}).get(peer)) for peer in peers
-    ]
+    return [Row(front_end, work, peer, seconds[None], seconds[peer], (floors or {}).get(peer)) for peer in peers]

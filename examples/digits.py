@@ -40,11 +40,7 @@ for _ in range(1000):
 
 state = optimizer.export_state()
 pairs = [(params[name], w) for name, w in variables.items()]
-pairs += [
-    (getattr(state, slot)[name], follower.get_slot(w, slot)) for slot in "mv" for name, w in variables.items()
-]
+pairs += [(getattr(state, slot)[name], follower.get_slot(w, slot)) for slot in "mv" for name, w in variables.items()]
 differing = sum(np.bitwise_count(a.view(np.uint32) ^ b.numpy().view(np.uint32)).sum() for a, b in pairs)
 print(f"test accuracy: {np.mean(forward(x_test)[1].argmax(axis=1) == y_test):.1%}")
-print(
-    f"bits that differ from TensorFlow's in w, m and v: {differing} of {sum(32 * a.size for a, _ in pairs):,}"
-)
+print(f"bits that differ from TensorFlow's in w, m and v: {differing} of {sum(32 * a.size for a, _ in pairs):,}")

@@ -37,9 +37,7 @@ class Run:
         values = tf.constant(self.gradients[key])[step]
         if key not in self.indices:
             return values
-        return tf.IndexedSlices(
-            values, tf.constant(self.indices[key])[step], tf.constant(self.initial[key].shape)
-        )
+        return tf.IndexedSlices(values, tf.constant(self.indices[key])[step], tf.constant(self.initial[key].shape))
 
     def save(self, source, path, powers=None, **slots):
         about = {"source": source, "settings": self.settings, "steps": STEPS}
@@ -64,9 +62,7 @@ def record_eagerly(tf, run, optimizer, source):
             lists["vhat"] = optimizer._velocity_hats
         slots = {slot: {key: x.numpy() for key, x in zip(variables, lists[slot])} for slot in lists}
     else:
-        slots = {
-            slot: {key: optimizer.get_slot(w, slot).numpy() for key, w in variables.items()} for slot in "mv"
-        }
+        slots = {slot: {key: optimizer.get_slot(w, slot).numpy() for key, w in variables.items()} for slot in "mv"}
     if hasattr(optimizer, "_get_beta_accumulators"):
         slots["powers"] = [power.numpy() for power in optimizer._get_beta_accumulators()]
     run.save(source, path, **slots)
@@ -93,9 +89,7 @@ def tensorflow2():
 
     from tfadam._cli.demo import with_tensorflow  # the problem, under TensorFlow's own optimizer
 
-    (FOLDER / "demo.json").write_text(
-        json.dumps({"version": tf.__version__, "rows": with_tensorflow()}) + "\n"
-    )
+    (FOLDER / "demo.json").write_text(json.dumps({"version": tf.__version__, "rows": with_tensorflow()}) + "\n")
 
 
 def record_in_session(tf, run, make_optimizer, source, slot_names=("Adam", "Adam_1")):
@@ -140,9 +134,7 @@ def tensorflow1():
     source += f", bert-tensorflow {pkg_resources.get_distribution('bert-tensorflow').version}"
     for name, decay in ("bert", 0.0), ("bert-decay", 0.1):
         run = Run(name, {"kernel": (7,), "bias": (3,)}, tiny=False, variant="bert", weight_decay=decay)
-        record_in_session(
-            tf, run, partial(AdamWeightDecayOptimizer, 0.01, decay), source, ("adam_m", "adam_v")
-        )
+        record_in_session(tf, run, partial(AdamWeightDecayOptimizer, 0.01, decay), source, ("adam_m", "adam_v"))
 
 
 def transformers():
@@ -159,10 +151,7 @@ def transformers():
                 p.grad = torch.tensor(run.gradients[key][step])
             optimizer.step()
             path.append({key: p.detach().numpy().copy() for key, p in params.items()})
-        m, v = (
-            {key: optimizer.state[p][s].numpy() for key, p in params.items()}
-            for s in ("exp_avg", "exp_avg_sq")
-        )
+        m, v = ({key: optimizer.state[p][s].numpy() for key, p in params.items()} for s in ("exp_avg", "exp_avg_sq"))
         run.save(f"transformers {transformers.__version__}, torch {torch.__version__}", path, m=m, v=v)
 
 

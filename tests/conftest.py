@@ -10,9 +10,7 @@ import pytest
 
 pytest.register_assert_rewrite("scenarios", "support")
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -42,9 +42,7 @@ def _keras(problem, variant):
         pairs = [(tensorflow_gradient(gradients[name]), w) for name, w in variables.items()]
         optimizer.apply_gradients([(g, w) for g, w in pairs if g is not None])
 
-    lists = {"m": "_momentums", "v": "_velocities"} | (
-        {"vhat": "_velocity_hats"} if optimizer.amsgrad else {}
-    )
+    lists = {"m": "_momentums", "v": "_velocities"} | ({"vhat": "_velocity_hats"} if optimizer.amsgrad else {})
     if variant == "keras":
         slots = {slot: dict(zip(variables, getattr(optimizer, lists[slot]))) for slot in lists}
     else:

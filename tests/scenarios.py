@@ -31,9 +31,7 @@ def problem(shapes=DENSE, dtype="float32", steps=30, sparse=(), gaps=False, tiny
         rows = shapes[name][0] if step < 10 else (shapes[name][0] + 3) // 4  # the others are left to decay
         return IndexedSlices(values, random.integers(0, rows, 6))
 
-    weights = {
-        name: np.asarray(random.standard_normal(shape)).astype(dtype) for name, shape in shapes.items()
-    }
+    weights = {name: np.asarray(random.standard_normal(shape)).astype(dtype) for name, shape in shapes.items()}
     gradients = [{name: gradient(name, step) for name in shapes} for step in range(steps)]
     return Problem(weights, gradients, {"learning_rate": 0.01} | settings)
 
@@ -111,10 +109,7 @@ SCENARIOS = {
         for kind in ("dense", "sparse")
         for name in (f"contrib-{option}-{kind}-float32", f"contrib-{option}-{kind}-float64")
     },
-    **{
-        name: Recorded(name, ROUNDING)
-        for name in ("bert", "bert-decay", "transformers", "transformers-decay")
-    },
+    **{name: Recorded(name, ROUNDING) for name in ("bert", "bert-decay", "transformers", "transformers-decay")},
 }
 
 
@@ -131,10 +126,6 @@ def check(name, outcome):
 def facts(name):
     """The settings of a scenario, with "sparse" and "dtype", without running its oracle."""
     scenario = SCENARIOS[name]
-    run = (
-        recording(name).problem
-        if isinstance(scenario, Recorded)
-        else problem(**scenario.arguments | {"steps": 1})
-    )
+    run = recording(name).problem if isinstance(scenario, Recorded) else problem(**scenario.arguments | {"steps": 1})
     dtype = next(iter(run.weights.values())).dtype.name
     return {"variant": "tf1", "sparse": run.is_sparse, "dtype": dtype} | run.settings

@@ -18,7 +18,7 @@ from tfadam import Adam, AdamState, IndexedSlices
 from tfadam._verify.drivers import run_numpy
 from tfadam._verify.problems import Outcome, Problem
 
-ones = lambda *shape: np.ones(shape, np.float32)  # noqa: E731
+ones = lambda *shape: np.ones(shape, np.float32)
 
 
 def unaligned(array):
@@ -101,9 +101,7 @@ def test_16_bit_weights_take_tensorflows_float32_step_and_round_once(dtype):
     variables = {name: tf.Variable(w.astype("f")) for name, w in problem.weights.items()}
     for gradients in problem.gradients:
         for name, g in gradients.items():
-            wide = (
-                IndexedSlices(g.values.astype("f"), g.indices) if name in scenarios.TABLES else g.astype("f")
-            )
+            wide = IndexedSlices(g.values.astype("f"), g.indices) if name in scenarios.TABLES else g.astype("f")
             gradients = gradients | {name: tensorflow_gradient(wide)}
         optimizer.apply_gradients([(gradients[name], w) for name, w in variables.items()])
         for w in variables.values():
@@ -117,7 +115,7 @@ def test_16_bit_weights_take_tensorflows_float32_step_and_round_once(dtype):
 @pytest.mark.parametrize("layout", LAYOUTS[:3])
 def test_complex_weights_are_pairs_of_reals(layout):
     problem = scenarios.problem({"w": (5, 3, 2), "t": (7, 3, 2)}, sparse={"t"}, steps=3)
-    paired = lambda array: array.view(np.complex64)[..., 0]  # noqa: E731
+    paired = lambda array: array.view(np.complex64)[..., 0]
     weights = {name: layout(paired(w)) for name, w in problem.weights.items()}
     optimizer = Adam(weights, 0.01)
     for step in problem.gradients:
@@ -148,9 +146,7 @@ def test_gradients_may_be_the_weights_themselves():
 def test_accepts_what_tensorflow_accepts():
     params = [ones(2), ones(), ones(2, 2), ones(2, 2)]
     optimizer = Adam(iter(params), learning_rate=np.array(-1), beta1=0, epsilon=0)
-    optimizer.step(
-        iter([[1, 2], 0.5, IndexedSlices([[1, 1]], np.uint8([1])), np.broadcast_to(ones(), (2, 2))])
-    )
+    optimizer.step(iter([[1, 2], 0.5, IndexedSlices([[1, 1]], np.uint8([1])), np.broadcast_to(ones(), (2, 2))]))
     assert [p.ravel()[-1] for p in params] == pytest.approx([2] * 4)
     optimizer.step([None, None, IndexedSlices([], []), None])
     assert optimizer.export_state().step == 2
@@ -215,18 +211,14 @@ def test_bad_arguments(arguments, message):
         Adam(**{"params": [ones(1)]} | arguments)
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"variant": "keras", "amsgrad": True}, {"learning_rate": scenarios.warm_up}]
-)
+@pytest.mark.parametrize("settings", [{}, {"variant": "keras", "amsgrad": True}, {"learning_rate": scenarios.warm_up}])
 def test_export_import_reset_and_copies(settings):
     problem = scenarios.problem(steps=6, **settings)
     whole, half = run_numpy(problem), run_numpy(problem._replace(gradients=problem.gradients[:3]))
     rest = Problem(half.weights, problem.gradients[3:], problem.settings, half.state)
     assert_same_outcome(run_numpy(rest), whole)
     assert_same_outcome(run_numpy(rest._replace(state=dataclasses.replace(half.state, step=None))), whole)
-    assert_same_outcome(
-        run_numpy(rest._replace(state=dataclasses.replace(half.state, beta1_power=None))), whole
-    )
+    assert_same_outcome(run_numpy(rest._replace(state=dataclasses.replace(half.state, beta1_power=None))), whole)
 
     weights = copy.deepcopy(problem.weights)
     optimizer = Adam(weights, **problem.settings)
@@ -263,9 +255,7 @@ def test_lost_count_is_asked_for_and_never_guessed():
 def test_bad_state_changes_nothing(change, message):
     optimizer = Adam([ones(1)])
     with pytest.raises(ValueError, match=message):
-        optimizer.import_state(
-            dataclasses.replace(AdamState({"0": ones(1)}, {"0": ones(1)}, 0.5, 0.5), **change)
-        )
+        optimizer.import_state(dataclasses.replace(AdamState({"0": ones(1)}, {"0": ones(1)}, 0.5, 0.5), **change))
     assert (optimizer.export_state().m["0"], optimizer.export_state().step) == (0, 0)
 
 

@@ -48,18 +48,14 @@ def train(sess, op, steps=5):
 
 
 def variable(name, resource, **options):
-    return v1.get_variable(
-        name, initializer=np.linspace(1, 2, 9, dtype="f"), use_resource=resource, **options
-    )
+    return v1.get_variable(name, initializer=np.linspace(1, 2, 9, dtype="f"), use_resource=resource, **options)
 
 
 @both_kinds
 def test_reference_problem(resource):
     x = np.random.RandomState(42).randn(20)
     with session() as sess:
-        w, b = (
-            v1.Variable(value, name=name, use_resource=resource) for name, value in (("w", 0.1), ("b", 0.0))
-        )
+        w, b = (v1.Variable(value, name=name, use_resource=resource) for name, value in (("w", 0.1), ("b", 0.0)))
         loss = tf.reduce_sum(tf.square(w * x.astype("f") + b - (2 * x + 3).astype("f")))
         optimizer = AdamOptimizer(1.0, 0.5, 0.5)
         pairs = optimizer.compute_gradients(loss)
@@ -151,9 +147,7 @@ def test_names_scopes_schedule_and_constraint(resource):
 @both_kinds
 def test_a_variable_listed_twice_is_updated_twice(resource):
     g = np.linspace(-1, 1, 9, dtype="f")
-    pairs = lambda w: (
-        [(tf.constant(g), w), (tf.IndexedSlices(tf.constant(g[:2]), tf.constant([3, 3])), w)] * 2
-    )
+    pairs = lambda w: [(tf.constant(g), w), (tf.IndexedSlices(tf.constant(g[:2]), tf.constant([3, 3])), w)] * 2
     expected = tf.Variable(np.linspace(1, 2, 9, dtype="f"))
     Original(0.1).apply_gradients(pairs(expected))
     with session() as sess:
@@ -217,7 +211,7 @@ def test_object_checkpoints_move_both_ways_before_the_first_step(order, tmp_path
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "function"])
 def test_mirrored_strategy(compiled):
-    # TensorFlow's CPU collectives reuse their keys when a second function has sparse gradients.
+    # The default, collective ops, keeps state across a process, and would tie these tests to each other.
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
 
     def program(cls):
@@ -226,7 +220,7 @@ def test_mirrored_strategy(compiled):
 
         def step():
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            rows = lambda: tf.gather(table, [replica]) * (w + tf.cast(replica, tf.float32))  # noqa: E731
+            rows = lambda: tf.gather(table, [replica]) * (w + tf.cast(replica, tf.float32))
             optimizer.minimize(lambda: tf.reduce_sum(rows() ** 2), var_list=[w, table])
 
         run = tf.function(lambda: strategy.run(step)) if compiled else lambda: strategy.run(step)

@@ -145,7 +145,13 @@ def test_other_devices_never_wait_for_the_host():
     dense.grad, on_cpu.grad = torch.ones_like(dense), torch.ones(2)
     indices = torch.zeros(1, 2, dtype=torch.long, device="meta")
     table.grad = torch.sparse_coo_tensor(indices, torch.ones(2, 2, device="meta"), (5, 2), check_invariants=False)
-    optimizer = Adam([dense, table], torch.tensor(0.1, device="meta"), variant="keras", global_clipnorm=1.0, weight_decay=0.1)
+    optimizer = Adam(
+        [dense, table],
+        torch.tensor(0.1, device="meta"),
+        variant="keras",
+        global_clipnorm=1.0,
+        weight_decay=0.1,
+    )
     optimizer.step()
     assert optimizer.state[table]["exp_avg"].is_meta
     Adam([dense, on_cpu], 0.5).step()
@@ -313,7 +319,11 @@ def test_a_parameter_listed_twice_is_updated_twice(fused):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"variant": "keras", "amsgrad": True, "weight_decay": scenarios.warm_up}, {"betas": (np.float64(0.9), 0.99)}],
+    [
+        {},
+        {"variant": "keras", "amsgrad": True, "weight_decay": scenarios.warm_up},
+        {"betas": (np.float64(0.9), 0.99)},
+    ],
 )
 def test_save_load_and_continue(dtype, options):
     expected = train(*fresh(dtype, **options), steps=6)

@@ -110,6 +110,13 @@ def global_norm_scale(ops: Ops, squares: Number, limit: Number) -> Number:
     return norm_scale(ops, squares, limit) + (squares - squares)
 
 
+def norm_scales(ops: Ops, squares: list[Number], each_limit: Number, global_limit: Number) -> list[Number]:
+    """A scale for each sum of squares, under whichever limit is not None."""
+    if global_limit is None:
+        return [norm_scale(ops, each, each_limit) for each in squares]
+    return [global_norm_scale(ops, sum(squares), global_limit)] * len(squares)
+
+
 def step_size(ops: Ops, rate: Number, fill1: Number, fill2: Number, regrouped: bool) -> Number:
     """Alpha. A fill is 1 - beta ** t: how much of a moment is gradients, not its initial zero."""
     if regrouped:

@@ -87,9 +87,7 @@ class Clock(NamedTuple):
 
 def _power(name: str, power: Number, beta: Number) -> Number:
     if not 0 <= power < 1:
-        raise ValueError(
-            f"state.{name} is {power}, but must be in [0, 1): after t steps it is beta ** (t + 1)."
-        )
+        raise ValueError(f"state.{name} is {power}, but must be in [0, 1): after t steps it is beta ** (t + 1).")
     return type(as_tensorflow_reads(beta))(power)
 
 
@@ -124,8 +122,7 @@ def count_steps(*powers_and_betas: tuple[Number, Number]) -> int | None:
     power, beta = max(usable, key=operator.itemgetter(1))
     steps = round(math.log(power) / math.log(beta)) - 1
     agree = all(
-        math.isclose(power, replay_power(beta, steps), rel_tol=2e-5, abs_tol=_TINY[type(beta)])
-        for power, beta in pairs
+        math.isclose(power, replay_power(beta, steps), rel_tol=2e-5, abs_tol=_TINY[type(beta)]) for power, beta in pairs
     )
     return steps if agree else None
 
@@ -159,9 +156,7 @@ def checked_moments(
                 continue
             array = np.asarray(stored[name])
             if array.shape != shape:
-                problems.append(
-                    f"state.{slot}[{name!r}] has shape {array.shape}, but the variable has shape {shape}"
-                )
+                problems.append(f"state.{slot}[{name!r}] has shape {array.shape}, but the variable has shape {shape}")
             elif array.dtype.kind in "iub" or not np.can_cast(array.dtype, dtype, "same_kind"):
                 problems.append(f"state.{slot}[{name!r}] has dtype {array.dtype}, but must be {dtype}")
             else:

@@ -191,3 +191,8 @@ def _host(dtype: type[np.floating[Any]]) -> Executor:
 
 # NumPy scalars: their `**` is the C library's pow, as TensorFlow's is. That of arrays is not.
 HOST = {np.dtype(dtype): _host(dtype) for dtype in (np.float32, np.float64)}
+
+
+def traced_executor(ops: Ops, cast: Callable[[Number], Number], numpy: Any) -> Executor:
+    """For a framework that may lack float64. `numpy` is its module with expm1 and log1p."""
+    return Executor(ops, cast, lambda beta, t: -numpy.expm1(cast(t) * numpy.log1p(cast(beta - 1))))

@@ -43,12 +43,8 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         nesterov: bool = False,
         weight_decay: Any = 0.0,
     ) -> None:
-        super().__init__(
-            learning_rate, beta1, beta2, epsilon, use_locking, name, use_own_namescope_for_non_slot_vars
-        )
-        self._options = Settings(weight_decay=weight_decay, lazy=lazy, nesterov=nesterov).checked(
-            tf.is_tensor
-        )
+        super().__init__(learning_rate, beta1, beta2, epsilon, use_locking, name, use_own_namescope_for_non_slot_vars)
+        self._options = Settings(weight_decay=weight_decay, lazy=lazy, nesterov=nesterov).checked(tf.is_tensor)
         self._dtypes_seen: set[tf.DType] = set()
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> list[Any]:
@@ -69,9 +65,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         checks: list[Any] = []
         pairs = [(_checked(g, variable, checks), _unwrapped(variable)) for g, variable in given]
         with tf.control_dependencies(checks):
-            applied = super().apply_gradients(
-                pairs, _unwrapped(global_step), name, skip_gradients_aggregation
-            )
+            applied = super().apply_gradients(pairs, _unwrapped(global_step), name, skip_gradients_aggregation)
         for g, variable in given:
             if g is not None and _unwrapped(variable) is not variable and variable.constraint is not None:
                 variable.assign(variable.constraint(variable))
@@ -103,9 +97,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
 
     def _apply_sparse(self, grad: Any, var: Any) -> Any:
         forms, state = (self._options.form(sparse=True), self._options.absent_form()), self._state(var)
-        return _in_turn(
-            [id(var)], lambda: xla.update_sparse(*forms, self._scalars(), state, grad, self._use_locking)
-        )
+        return _in_turn([id(var)], lambda: xla.update_sparse(*forms, self._scalars(), state, grad, self._use_locking))
 
     def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
         return self._apply_sparse(tf.IndexedSlices(grad, indices), var)
@@ -191,15 +183,9 @@ def _checked(gradient: Any, given: Any, checks: list[Any]) -> Any:
     if sparse:
         indices = tf.convert_to_tensor(gradient.indices)
         shape = indices.shape.with_rank(1).concatenate(shape[1:])
-        rows = tf.cast(
-            tf.shape(variable)[0] if variable.shape[0] is None else variable.shape[0], indices.dtype
-        )
-        in_range = tf.reduce_all((indices >= 0) & (indices < rows))
-        checks.append(tf.debugging.Assert(in_range, [f"{subject} has an index outside [0, rows):", rows]))
+        checks.append(xla.assert_rows_exist(indices, variable, subject))
     if not values.shape.is_compatible_with(shape):
-        raise ValueError(
-            f"{subject} has shape {values.shape}, but must have shape {shape}. Nothing was updated."
-        )
+        raise ValueError(f"{subject} has shape {values.shape}, but must have shape {shape}. Nothing was updated.")
     if not values.shape.is_fully_defined():
         values = tf.ensure_shape(values, shape)
         checks.append(values)

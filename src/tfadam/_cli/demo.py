@@ -33,9 +33,7 @@ def with_tfadam() -> list[list[float]]:
         error = w * x + b - y
         optimizer.step({"w": (2 * error * x).sum(), "b": (2 * error).sum()})
         state = optimizer.export_state()
-        rows.append(
-            [float(value) for value in ((error**2).sum(), w, b, state.beta1_power, state.beta2_power)]
-        )
+        rows.append([float(value) for value in ((error**2).sum(), w, b, state.beta1_power, state.beta2_power)])
     return rows
 
 

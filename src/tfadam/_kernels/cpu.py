@@ -135,9 +135,7 @@ class Sparse(NamedTuple):
 Work: TypeAlias = Flat | Strided | Sparse
 
 
-def _sum_duplicates(
-    form: Form, k: Coefficients, values: Array, indices: Array, scale: Number
-) -> tuple[Array, Array]:
+def _sum_duplicates(form: Form, k: Coefficients, values: Array, indices: Array, scale: Number) -> tuple[Array, Array]:
     """The distinct rows, ascending, and their clipped slices added up from zero, left to right."""
     values, width = np.ascontiguousarray(values), math.prod(values.shape[1:])
     rows, places = np.unique(indices, return_inverse=True)

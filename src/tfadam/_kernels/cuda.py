@@ -21,7 +21,12 @@ BLOCK = 1024
 OPTIONS = {"enable_fp_fusion": False, "num_warps": 4}
 _GAP, _BEFORE, _INSIDE, _AFTER = map(tl.constexpr, (_rule.GAP, _rule.BEFORE, _rule.INSIDE, _rule.AFTER))
 # bfloat16 is rounded in integers, which Triton's interpreter does exactly as a GPU does.
-_STORED = {torch.float64: tl.float64, torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.uint16}
+_STORED = {
+    torch.float64: tl.float64,
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.uint16,
+}
 
 
 @triton.jit
@@ -48,11 +53,12 @@ def _multiply(a, b):
 
 @triton.jit
 def _divide(a, b):
-    if a.dtype == tl.float64:  # float64 division and roots are always IEEE's
-        quotient = _flush(a / b, (a * 4) / b)
-    else:
-        quotient = _flush(tl.div_rn(a, b), tl.div_rn(a * 4, b))
-    return quotient
+    return _flush(_quotient(a, b), _quotient(a * 4, b))
+
+
+@triton.jit
+def _quotient(a, b):
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)  # in float64 the plain forms are IEEE's
 
 
 @triton.jit

@@ -49,6 +49,9 @@ def exact_sqrt(tensor: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(np.sqrt(tensor.detach().numpy())) if tensor.is_cpu else tensor.sqrt()
 
 
+TENSOR_OPS = Ops(exact_sqrt, lambda product: product, torch.clamp_min, torch.clamp_max)
+
+
 def _sqrt(many: _Many) -> _Many:
     tensors = many.tensors
     return _Many([exact_sqrt(tensor) for tensor in tensors] if tensors[0].is_cpu else torch._foreach_sqrt(tensors))

@@ -84,9 +84,7 @@ def update(dtype: str, gradient_dtype: str, form: Form, absent: Form | None = No
             for i in range(start, stop):
                 g = _rule.clip(form, k, ops, load_gradient(gs, i), scale) if form.present else scale
                 vhat = load(vhats, i) if form.amsgrad else scale
-                w, m, v, vhat = _rule.update(
-                    form, k, ops, load_weight(ws, i), load(ms, i), load(vs, i), vhat, g
-                )
+                w, m, v, vhat = _rule.update(form, k, ops, load_weight(ws, i), load(ms, i), load(vs, i), vhat, g)
                 store(ms, i, m)
                 store(vs, i, v)
                 if form.amsgrad:

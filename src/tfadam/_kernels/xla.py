@@ -51,9 +51,7 @@ def update_together(
     """Update distinct fusable variables on one device, each given as (w, m, v), in one XLA call."""
     # Handles, since a trace on variables fails in the next graph once the first ones are collected.
     handles = [variable.handle for state in states for variable in state]
-    return tf.group(
-        _in_place(form, tuple((w.dtype, w.shape) for w, _, _ in states), scalars, handles, gradients)
-    )
+    return tf.group(_in_place(form, tuple((w.dtype, w.shape) for w, _, _ in states), scalars, handles, gradients))
 
 
 @tf.function(jit_compile=True, autograph=False)
@@ -108,3 +106,9 @@ def update_sparse(
                     for variable, values in zip(state, rows)
                 ]
             )
+
+
+def assert_rows_exist(indices: Number, variable: tf.Variable, subject: str) -> Any:
+    rows = tf.cast(tf.shape(variable)[0] if variable.shape[0] is None else variable.shape[0], indices.dtype)
+    in_range = tf.reduce_all((indices >= 0) & (indices < rows))
+    return tf.debugging.Assert(in_range, [f"{subject} has an index outside [0, rows):", rows])

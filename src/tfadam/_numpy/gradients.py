@@ -60,8 +60,7 @@ def in_order(grads: Any, params: Mapping[str, Array]) -> list[Any]:
         raise TypeError(f"grads is one {type(grads).__name__}. Pass a dict or a list, shaped like params.")
     if len(grads := list(grads)) != len(params):
         raise ValueError(
-            f"there are {len(grads)} gradients for {len(params)} parameters (pass None to skip). "
-            "Nothing was updated."
+            f"there are {len(grads)} gradients for {len(params)} parameters (pass None to skip). Nothing was updated."
         )
     return grads
 

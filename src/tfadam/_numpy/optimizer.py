@@ -44,7 +44,7 @@ class Adam:
     """
 
     # With slots, `optimizer.learning_rate = ...` is an error rather than silently ignored.
-    __slots__ = ("__weakref__", "_clock", "_layout", "_lock", "_moments", "_params", "_settings", "_undecayed")  # fmt: skip
+    __slots__ = ("__weakref__", "_clock", "_layout", "_lock", "_moments", "_params", "_settings", "_undecayed")
     _clock: Clock
     _layout: "Layout"
     _lock: threading.RLock

@@ -42,9 +42,7 @@ def run_tensorflow(problem: Problem, mode: str = "eager", optimizer_class: Any =
         def step(gradients: dict[str, Any]) -> None:
             optimizer.apply_gradients([(gradients[name], variable) for name, variable in variables.items()])
 
-        run = (
-            step if mode == "eager" else tf.function(step, jit_compile=mode == "jit_compile", autograph=False)
-        )
+        run = step if mode == "eager" else tf.function(step, jit_compile=mode == "jit_compile", autograph=False)
         for count, gradients in enumerate(problem.gradients):
             for name, schedule in schedules.items():
                 scheduled[name].assign(schedule(count))
@@ -52,9 +50,7 @@ def run_tensorflow(problem: Problem, mode: str = "eager", optimizer_class: Any =
 
     m, v = ({name: optimizer.get_slot(w, slot).numpy() for name, w in variables.items()} for slot in "mv")
     beta1_power, beta2_power = (power.numpy() for power in optimizer._get_beta_accumulators())
-    return Outcome(
-        {name: w.numpy() for name, w in variables.items()}, AdamState(m, v, beta1_power, beta2_power)
-    )
+    return Outcome({name: w.numpy() for name, w in variables.items()}, AdamState(m, v, beta1_power, beta2_power))
 
 
 def tensorflow_gradient(gradient: Any) -> Any:

@@ -60,10 +60,7 @@ def recording(name: str) -> Recording:
     )
     steps = range(about["steps"])
     gradients = [
-        {
-            name: IndexedSlices(g[t], indices[name][t]) if name in indices else g[t]
-            for name, g in values.items()
-        }
+        {name: IndexedSlices(g[t], indices[name][t]) if name in indices else g[t] for name, g in values.items()}
         for t in steps
     ]
     path = [{name: w[t] for name, w in weights.items()} for t in steps]

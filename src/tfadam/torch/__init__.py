@@ -1,5 +1,6 @@
 """TensorFlow's Adam for PyTorch."""
 
 from tfadam.torch._optimizer import Adam
+from tfadam.torch._restore import restore
 
-__all__ = ["Adam"]
+__all__ = ["Adam", "restore"]

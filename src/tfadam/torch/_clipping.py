@@ -6,12 +6,11 @@ import torch
 
 from tfadam import _rule
 from tfadam._kernels import cpu
-from tfadam._kernels.foreach import exact_sqrt
+from tfadam._kernels.foreach import TENSOR_OPS
 from tfadam._kernels.openmp import TEAM
 from tfadam._variants import Settings
 from tfadam.torch import _tensors
 
-_OPS = _rule.Ops(exact_sqrt, lambda product: product, torch.clamp_min, torch.clamp_max)
 
 
 @torch.no_grad()
@@ -27,11 +26,11 @@ def scales(groups: list[tuple[Settings, list[torch.Tensor], bool]]) -> list[torc
     present = [each for each in squares if each is not None]
     if (limit := limits.pop()) is None or not present:
         return [
-            None if each is None else _rule.norm_scale(_OPS, each, float(settings.clipnorm))
+            None if each is None else _rule.norm_scale(TENSOR_OPS, each, float(settings.clipnorm))
             for each, (settings, _, _) in zip(squares, groups)
         ]
     total = _joined(present).sum()
-    scale = _rule.global_norm_scale(_OPS, total, float(limit))
+    scale = _rule.global_norm_scale(TENSOR_OPS, total, float(limit))
     return [None if each is None else scale.expand(len(each)) for each in squares]
 
 

@@ -85,12 +85,10 @@ def _fingerprint(
 def _with_gradients(task: Task, gradients: list[torch.Tensor]) -> Task:
     if len(task.members) < len(gradients):
         gradients = [gradients[member] for member in task.members]
-    return Task(cpu.Flat(*task.work[:-1], cpu.column(list(map(_address, gradients)))), task.members)
+    return Task(task.work._replace(gradients=cpu.column(list(map(_address, gradients)))), task.members)
 
 
-def _sort(
-    group: Group, state: dict[Any, Any], params: list[torch.Tensor], gradients: list[torch.Tensor]
-) -> list[Task]:
+def _sort(group: Group, state: dict[Any, Any], params: list[torch.Tensor], gradients: list[torch.Tensor]) -> list[Task]:
     tasks: list[Task] = []
     batches: dict[tuple[Any, ...], list[tuple[int, list[torch.Tensor], torch.Tensor]]] = {}
     seen: set[int] = set()

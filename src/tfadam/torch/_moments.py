@@ -29,7 +29,9 @@ def fitted(value: torch.Tensor, param: torch.Tensor, key: str) -> torch.Tensor:
     """A copy of `value` with the device, layout and sharding of `param`."""
     if value.shape != param.shape:
         raise ParameterError(
-            param, ValueError, f"has shape {tuple(param.shape)}, but its {key} has shape {tuple(value.shape)}."
+            param,
+            ValueError,
+            f"has shape {tuple(param.shape)}, but its {key} has shape {tuple(value.shape)}.",
         )
     with torch.no_grad():
         return torch.empty_like(param, dtype=dtype_for(param)).copy_(_tensors.placed_like(value, param))
