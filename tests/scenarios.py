@@ -119,13 +119,21 @@ def load(name):
     return SCENARIOS[name].load()
 
 
-def check(name, outcome):
-    assert_same_outcome(outcome, load(name)[1], SCENARIOS[name].tolerance)
+def check(name, outcome, weight_tolerance=0):
+    expected, tolerance = load(name)[1], SCENARIOS[name].tolerance
+    assert_same_outcome(outcome, expected._replace(weights={}), tolerance)
+    assert_same_outcome(outcome, expected, tolerance or weight_tolerance)
 
 
+def in_keras(facts):
+    return not isinstance(facts["learning_rate"], np.float64)  # Keras's learning rate is a float32 variable
+
+
+@functools.cache
 def facts(name):
     """The settings of a scenario, with "sparse" and "dtype", without running its oracle."""
     scenario = SCENARIOS[name]
     run = recording(name).problem if isinstance(scenario, Recorded) else problem(**scenario.arguments | {"steps": 1})
     dtype = next(iter(run.weights.values())).dtype.name
-    return {"variant": "tf1", "sparse": run.is_sparse, "dtype": dtype} | run.settings
+    given = {"gaps": False, "steps": 40} | getattr(scenario, "arguments", {})
+    return given | {"variant": "tf1", "sparse": run.is_sparse, "dtype": dtype} | run.settings

@@ -1,15 +1,21 @@
 """The table of scenarios, through every front end that runs in this process."""
 
 import functools
+import pickle
 
 import oracles
 import pytest
 import scenarios
-from support import assert_same_outcome
+import tensorflow as tf
+from support import ROOT, assert_same_outcome, python
 
-from tfadam import _rule
+from tfadam import _rule, checkpoint
 from tfadam._verify import drivers
-from tfadam._verify.problems import recording, scaled_ulps
+from tfadam._verify.problems import Outcome, Problem, recording, scaled_ulps
+
+
+def in_jax(facts):
+    return not facts["sparse"] and not facts.get("lazy")
 
 
 def in_tensorflow(facts):
@@ -21,6 +27,9 @@ FRONT_ENDS = {
     "numpy": (drivers.run_numpy, lambda facts: True),
     "torch kernel": (drivers.run_torch, lambda facts: True),
     "torch operations": (functools.partial(drivers.run_torch, fused=False), lambda facts: True),
+    "jax jit": (drivers.run_jax, in_jax),
+    "jax scan": (functools.partial(drivers.run_jax, mode="scan"), lambda facts: in_jax(facts) and not facts["gaps"]),
+    "keras on tensorflow": (drivers.run_keras, scenarios.in_keras),
     **{
         f"tensorflow {mode}": (functools.partial(drivers.run_tensorflow, mode=mode), in_tensorflow)
         for mode in ("eager", "function", "jit_compile")
@@ -37,7 +46,52 @@ CASES = [
 @pytest.mark.parametrize(("name", "front_end"), CASES)
 def test_scenario(name, front_end):
     run, _ = FRONT_ENDS[front_end]
-    scenarios.check(name, run(scenarios.load(name)[0]))
+    # optax adds one update to a weight, where decay and a step round twice.
+    rounds_weights = front_end.startswith("jax") and scenarios.facts(name).get("weight_decay")
+    scenarios.check(name, run(scenarios.load(name)[0]), weight_tolerance=1 if rounds_weights else 0)
+
+
+@pytest.mark.parametrize("front_end", ["keras on jax", "keras on torch", "cuda kernel"])
+def test_scenarios_that_need_their_own_process(front_end, tmp_path):
+    """Keras has one backend a process, and Triton's interpreter must be chosen before it is imported."""
+    applies = {
+        "keras on jax": lambda facts: scenarios.in_keras(facts) and in_jax(facts) and facts["dtype"] != "float64",
+        "keras on torch": lambda facts: scenarios.in_keras(facts) and in_jax(facts),
+        "cuda kernel": lambda facts: not facts["sparse"] and facts["steps"] <= 150,
+    }[front_end]
+    names = [name for name in scenarios.SCENARIOS if applies(scenarios.facts(name))]
+    file = tmp_path / "exchange"
+    file.write_bytes(pickle.dumps([scenarios.load(name)[0] for name in names]))
+    backend = front_end.removeprefix("keras on ")
+    python(ROOT / "tests/programs/run_problems.py", front_end, file, KERAS_BACKEND=backend, TRITON_INTERPRET="1")
+    for name, outcome in zip(names, pickle.loads(file.read_bytes()), strict=True):
+        print(name)
+        scenarios.check(name, outcome)
+    assert len(names) > 15
+
+
+def test_one_run_passes_through_every_framework_and_back(tmp_path):
+    problem = scenarios.problem(steps=70)
+    legs = [problem.gradients[start : start + 10] for start in range(0, 70, 10)]
+
+    def in_a_session(gradients, restore=None):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            variables = {name: tf.compat.v1.get_variable(name, initializer=w) for name, w in problem.weights.items()}
+            fed = {name: tf.compat.v1.placeholder(w.dtype, w.shape) for name, w in problem.weights.items()}
+            train = tf.compat.v1.train.AdamOptimizer(0.01).apply_gradients([(fed[k], variables[k]) for k in fed])
+            saver = tf.compat.v1.train.Saver()
+            saver.restore(session, restore) if restore else session.run(tf.compat.v1.global_variables_initializer())
+            for step in gradients:
+                session.run(train, {fed[name]: step[name] for name in fed})
+            ck = checkpoint.read(saver.save(session, str(tmp_path / "theirs")))
+        return Outcome(ck.weights, ck.optimizers[0])
+
+    outcome = in_a_session(legs[0])
+    for run, leg in zip((drivers.run_numpy, drivers.run_torch, drivers.run_jax, drivers.run_keras), legs[1:]):
+        outcome = run(Problem(outcome.weights, leg, problem.settings, outcome.state))
+    assert outcome.state.step == 50
+    checkpoint.write(tmp_path / "ours", *outcome)
+    assert_same_outcome(in_a_session(legs[5] + legs[6], str(tmp_path / "ours")), oracles.oracle(problem))
 
 
 def test_the_table_notices_one_regrouped_operation(monkeypatch):

@@ -42,15 +42,15 @@ class Form(NamedTuple):
 class Coefficients(NamedTuple):
     """The scalars of one step, in the dtype of the arithmetic."""
 
-    alpha: Number  # the learning rate, with the bias correction folded in
-    beta1: Number
-    beta2: Number
-    gain1: Number  # 1 - beta1
-    gain2: Number
-    epsilon: Number
-    decay: Number
-    decay_rate: Number  # the learning rate, or 1 where decay is not scaled by it
-    limit: Number  # of clipvalue
+    alpha: Number = 0.0  # the learning rate, with the bias correction folded in
+    beta1: Number = 0.0
+    beta2: Number = 0.0
+    gain1: Number = 0.0  # 1 - beta1
+    gain2: Number = 0.0
+    epsilon: Number = 0.0
+    decay: Number = 0.0
+    decay_rate: Number = 0.0  # the learning rate, or 1 where decay is not scaled by it
+    limit: Number = 0.0  # of clipvalue
 
 
 def update(

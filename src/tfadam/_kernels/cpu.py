@@ -193,7 +193,7 @@ def flat_squares(dtype: str, lengths: Sequence[int], gradients: Column, settings
     places = np.cumsum([0, *(length // loops.CHUNK + 2 for length in lengths)])
     partial_sums = np.zeros(places[-1])
     kernel = loops.squares(dtype, Form(clamps=settings.clipvalue is not None))
-    k = Coefficients(0, 0, 0, 0, 0, 0, 0, 0, limit=settings.clipvalue or math.inf)
+    k = Coefficients(limit=settings.clipvalue or math.inf)
     results = address(partial_sums) + 8 * places[:-1]
     Sweep(team).add(kernel, k, len(lengths), sum(lengths), column(lengths), gradients, results).run()
     return np.add.reduceat(partial_sums, places[:-1])

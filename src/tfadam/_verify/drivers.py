@@ -93,3 +93,74 @@ def run_torch(problem: Problem, device: str = "cpu", **options: Any) -> Outcome:
 
 def renamed(settings: dict[str, Any], **names: str) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in settings.items()}
+
+
+def run_jax(problem: Problem, mode: str = "jit", device: Any = None) -> Outcome:
+    """`mode` is "jit" or "scan"."""
+    import jax
+    import optax
+
+    from tfadam.jax import adam
+
+    settings = renamed(problem.settings, beta1="b1", beta2="b2", epsilon="eps")
+    if problem.is_sparse or settings.pop("lazy", False):
+        raise UnsupportedError
+    excluded = settings.pop("exclude_from_weight_decay", ())
+    is_wide = any(w.dtype == np.float64 for w in problem.weights.values())
+    with jax.enable_x64(is_wide), jax.default_device(device or jax.devices("cpu")[0]):
+        params = jax.tree.map(jax.numpy.asarray, dict(problem.weights))
+        optimizer = adam(
+            settings.pop("learning_rate", 0.001), **settings, mask={name: name not in excluded for name in params}
+        )
+
+        def step(carried: Any, gradients: Any) -> tuple[Any, None]:
+            updates, state = optimizer.update(gradients, carried[1], carried[0])
+            return (optax.apply_updates(carried[0], updates), state), None
+
+        state = optimizer.init(params) if problem.state is None else optimizer.import_state(problem.state, params)
+        carried, compiled = (params, state), jax.jit(step)
+        if mode == "scan":
+            carried, _ = jax.lax.scan(step, carried, jax.tree.map(lambda *g: np.stack(g), *problem.gradients))
+        for gradients in problem.gradients if mode == "jit" else ():
+            carried, _ = compiled(carried, gradients)
+    return Outcome(jax.tree.map(np.array, carried[0]), optimizer.export_state(carried[1]))
+
+
+def run_keras(problem: Problem) -> Outcome:
+    import keras
+
+    from tfadam.keras import Adam
+
+    backend, settings = keras.backend.backend(), renamed(problem.settings, beta1="beta_1", beta2="beta_2")
+    is_wide = any(w.dtype == np.float64 for w in problem.weights.values())
+    if backend != "tensorflow" and (problem.is_sparse or settings.get("lazy") or (is_wide and backend == "jax")):
+        raise UnsupportedError
+    excluded = settings.pop("exclude_from_weight_decay", ())
+    schedule = settings.pop("learning_rate") if callable(settings.get("learning_rate")) else None
+    with keras.device("cpu:0"):
+        variables = {
+            name: keras.Variable(np.array(w), dtype=w.dtype.name, name=name) for name, w in problem.weights.items()
+        }
+        optimizer = Adam(**settings)
+        optimizer.exclude_from_weight_decay([variables[name] for name in excluded])
+        optimizer.build(list(variables.values()))
+        if problem.state is not None:
+            optimizer.import_state(problem.state)
+
+        def step(gradients: list[Any]) -> None:
+            optimizer.apply(gradients, list(variables.values()))
+
+        def tensor(g: Any) -> Any:
+            if backend == "tensorflow":
+                return tensorflow_gradient(g)
+            return None if g is None else keras.ops.convert_to_tensor(np.array(g), g.dtype.name)
+
+        if backend == "tensorflow":
+            import tensorflow as tf
+
+            step = tf.function(step, autograph=False)
+        for count, gradients in enumerate(problem.gradients):
+            if schedule:
+                optimizer.learning_rate = schedule(count)
+            step([tensor(gradients[name]) for name in variables])
+    return Outcome({name: w.numpy() for name, w in variables.items()}, optimizer.export_state())

@@ -12,7 +12,6 @@ from tfadam._variants import Settings
 from tfadam.torch import _tensors
 
 
-
 @torch.no_grad()
 def scales(groups: list[tuple[Settings, list[torch.Tensor], bool]]) -> list[torch.Tensor | None]:
     """For each group, given as its settings, its gradients and whether it uses kernels."""

@@ -1,0 +1,56 @@
+"""`compile` reads the kernel's PTX; a device name compares it there with the CPU kernel."""
+
+import re
+import sys
+
+import ml_dtypes
+import numpy as np
+import scenarios
+import torch
+import triton
+from support import assert_same_outcome
+from triton.backends.compiler import GPUTarget
+
+from tfadam._kernels import cuda
+from tfadam._variants import VARIANTS, Settings
+from tfadam._verify.drivers import run_numpy, run_torch
+from tfadam._verify.problems import Problem
+from tfadam.torch import _gather
+
+FORBIDDEN = re.compile(r"\b(fma|mad)\.\S*f(32|64)|\.approx|div\.full|\b(add|sub|mul)\.f(32|64)")
+
+
+def ptx(settings, dtype, **options):
+    number = "*fp64" if dtype == torch.float64 else "*fp32"
+    constants = cuda.constants(settings.form(), dtype, dtype, count=148, aligned=True)
+    signature = {"table": "*i64", "count": "i32", "k": number, "scales": number} | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(cuda.kernel, signature, constants)
+    return triton.compile(source, GPUTarget("cuda", 90, 32), cuda.OPTIONS | options).asm["ptx"]
+
+
+def compiles():
+    options = {"weight_decay": 0.1, "nesterov": True, "amsgrad": True, "clipvalue": 1.0, "maximize": True}
+    dtypes = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float32]
+    for variant, dtype in zip(VARIANTS, dtypes, strict=True):
+        code = ptx(Settings(variant=variant, **options), dtype)
+        assert not FORBIDDEN.search(code), FORBIDDEN.search(code)
+        assert "div.rn." in code and "sqrt.rn." in code
+    assert "ld.global.v4" in ptx(Settings(), torch.float32)
+    assert FORBIDDEN.search(ptx(Settings(), torch.float32, enable_fp_fusion=True))
+
+
+def agrees_with_the_cpu(device):
+    _gather._takes_cuda_kernel = lambda group, tensor: True
+    shapes = {str(n): (n,) for n in (1, 1024, 0, 2500, 1023)}
+    problems = [scenarios.problem(shapes, dtype, steps=4) for dtype in ("float32", np.float16, ml_dtypes.bfloat16)]
+    # Products on either side of the smallest normal number, and every kind of bit pattern.
+    near = np.float32(np.finfo("f").tiny / 0.7) * (1 + np.arange(-50, 50, dtype="f") * np.finfo("f").eps)
+    problems.append(Problem({"w": near}, [{"w": near}], {"beta1": 0.3}))
+    w, *gradients = np.random.default_rng(0).integers(0, 2**32, (4, 3000), np.uint32).view("f")
+    problems.append(Problem({"w": w}, [{"w": g} for g in gradients], {"amsgrad": True, "weight_decay": 0.1}))
+    for problem in problems:
+        assert_same_outcome(run_torch(problem, device, fused=True), run_numpy(problem))
+
+
+compiles() if sys.argv[1] == "compile" else agrees_with_the_cpu(sys.argv[1])
+print("ok")

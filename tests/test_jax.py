@@ -1,0 +1,130 @@
+"""`tfadam.jax.adam` among optax's other parts."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import optax
+import pytest
+import scenarios
+from oracles import oracle
+from support import assert_same_bits, assert_same_outcome
+
+from tfadam._kernels.jax_ops import OPS
+from tfadam._verify.drivers import run_jax, run_numpy
+from tfadam.jax import adam
+
+PROBLEM = scenarios.problem({"a": (8, 4), "b": (4,)}, steps=6, tiny=False)
+
+
+def train(optimizer, params=PROBLEM.weights, gradients=PROBLEM.gradients, pass_params=True):
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params, state, g):
+        updates, state = optimizer.update(g, state, params if pass_params else None)
+        return optax.apply_updates(params, updates), state
+
+    params = jax.tree.map(jnp.array, params)
+    state = optimizer.init(params)
+    for g in gradients:
+        params, state = step(params, state, g)
+    return params, state
+
+
+def assert_equals_tensorflow(params, names="ab"):
+    expected = oracle(PROBLEM).weights
+    for name in names:
+        assert_same_bits(params[name], expected[name])
+
+
+def test_xla_would_fuse_products_without_the_guard():
+    a, b, c = np.random.default_rng(0).standard_normal((3, 1000), np.float32)
+    assert_same_bits(jax.jit(lambda a, b, c: OPS.guard(a * b) + c)(a, b, c), a * b + c)
+    assert (jax.jit(lambda a, b, c: a * b + c)(a, b, c) != a * b + c).any()
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(optax.clip(1e9), adam(optax.constant_schedule(0.01))),
+        optax.inject_hyperparams(adam)(0.01, b1=0.9, eps=1e-8),
+        optax.apply_if_finite(adam(0.01), 1),
+    ],
+)
+def test_wrappers_keep_the_bits(optimizer):
+    assert_equals_tensorflow(train(optimizer, pass_params=False)[0])
+
+
+def test_masks_and_injected_decay():
+    assert_equals_tensorflow(train(optax.masked(adam(0.01), {"a": True, "b": False}))[0], "a")
+    assert_equals_tensorflow(train(optax.inject_hyperparams(adam)(0.01, weight_decay=0.0))[0])
+    mask = lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
+    params, _ = train(optax.inject_hyperparams(adam, static_args="mask")(0.01, weight_decay=0.1, mask=mask))
+    assert_equals_tensorflow(params, "b")
+    assert np.abs(params["a"]).sum() < 0.6 * np.abs(PROBLEM.weights["a"]).sum()
+    with pytest.raises(ValueError, match="needs the parameters"):
+        train(adam(0.01, weight_decay=0.1), pass_params=False)
+
+
+def test_multi_steps_advances_once_for_each_update():
+    twice = [g for g in PROBLEM.gradients for _ in "12"]
+    assert_equals_tensorflow(train(optax.MultiSteps(adam(0.01), 2), gradients=twice)[0])
+
+
+def test_any_tree():
+    nest = lambda arrays: ({"x": (arrays["a"], None)}, [arrays["b"]], ())
+    optimizer = adam(0.01)
+    params, state = train(optimizer, nest(PROBLEM.weights), list(map(nest, PROBLEM.gradients)))
+    assert_equals_tensorflow({"a": params[0]["x"][0], "b": params[1][0]})
+    assert list(optimizer.export_state(state).m) == ["0/x/0", "1/0"]
+    assert optax.tree_utils.tree_map_params(optimizer, jnp.size, state).m[1] == [4]
+
+
+def test_sharding_is_kept():
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    optimizer, params = adam(0.01), jax.device_put(PROBLEM.weights, sharding)
+    trained, state = train(optimizer, params)
+    assert_equals_tensorflow(trained)
+    imported = optimizer.import_state(optimizer.export_state(state), trained)
+    assert len(sharding.device_set) == 4
+    for array in jax.tree.leaves((trained, state.m, state.v, imported.m, imported.v)):
+        assert array.sharding.is_equivalent_to(sharding, array.ndim)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_weights_equal_numpys(dtype):
+    problem = scenarios.problem(dtype=dtype)
+    assert_same_outcome(run_jax(problem), run_numpy(problem))
+
+
+def test_injected_16_bit_settings_are_refused():
+    with pytest.raises(TypeError, match="hyperparam_dtype"):
+        optax.inject_hyperparams(adam)(0.01).init(jnp.ones(2, jnp.bfloat16))
+
+
+def test_complex_weights_are_pairs_of_reals():
+    paired = lambda arrays: {name: array.view(np.complex64) for name, array in arrays.items()}
+    params, _ = train(adam(0.01), paired(PROBLEM.weights), list(map(paired, PROBLEM.gradients)))
+    assert_equals_tensorflow({name: np.asarray(w).view(np.float32) for name, w in params.items()})
+
+
+def test_decay_is_within_one_ulp_of_the_larger_weight_in_each_step():
+    problem = scenarios.problem({"w": (5000,)}, steps=1, learning_rate=1.0, weight_decay=0.1, variant="keras")
+    ours, theirs, old = run_jax(problem).weights["w"], oracle(problem).weights["w"], problem.weights["w"]
+    assert (np.abs(ours - theirs) <= np.spacing(np.maximum(np.abs(old), np.abs(theirs)))).all()
+
+
+def test_the_count_saturates_or_stays_unknown():
+    optimizer, params = adam(0.01), jnp.ones(1)
+    state = optimizer.export_state(optimizer.init(params))
+    for step in 2**31 - 1, None:
+        imported = optimizer.import_state(
+            dataclasses.replace(state, step=step, beta1_power=0.0, beta2_power=0.0), params
+        )
+        assert optimizer.export_state(optimizer.update(params, imported)[1]).step == step
+
+
+def test_a_wrong_gradient_is_named():
+    with pytest.raises(ValueError, match=r"'b' has shape \(1,\)"):
+        train(adam(0.01), gradients=[{"a": None, "b": jnp.ones(1)}])

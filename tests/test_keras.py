@@ -1,0 +1,93 @@
+"""`tfadam.keras.Adam`."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import ROOT, assert_same_bits, python
+
+from tfadam import checkpoint
+from tfadam.keras import Adam
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_fit_save_load_and_continue(backend, tmp_path):
+    printed = python(ROOT / "tests/programs/keras_training.py", tmp_path, KERAS_BACKEND=backend)
+    assert printed.endswith(f"trained on {backend}\n")
+
+
+def table(optimizer, **options):
+    model = keras.Sequential(
+        [keras.Input((), dtype="int32"), keras.layers.Embedding(6, 2, "ones", name="e")], name="net"
+    )
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def train(model, rows):
+    model.train_on_batch(np.array(rows), np.zeros((len(rows), 2)))
+    return model.get_weights()[0]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_lazy_touches_only_the_rows_of_the_batch(lazy, jit_compile):
+    model = table(Adam(0.1, lazy=lazy, global_clipnorm=1.0), jit_compile=jit_compile)
+    before, after = train(model, [0, 1]), train(model, [2, 2])
+    assert (before != after).any(axis=1).tolist() == [not lazy, not lazy, True, False, False, False]
+
+
+def test_mirrored_strategy_advances_the_powers_once():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+    with strategy.scope():
+        w, optimizer = keras.Variable([1.0, 2.0]), Adam(0.1)
+        optimizer.build([w])
+    step = tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.constant([0.5, -1.0])], [w])))
+    alone, original = tf.Variable([1.0, 2.0]), tf.compat.v1.train.AdamOptimizer(0.1)
+    for _ in range(3):
+        step()
+        original.apply_gradients([([1.0, -2.0], alone)])
+    for copy in strategy.experimental_local_results(w.value):
+        assert_same_bits(copy, alone)
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5", "m.h5", "object"])
+def test_an_unknown_count_stays_unknown_in_every_file(name, tmp_path):
+    train(model := table(Adam()), [0])
+    lost = dataclasses.replace(model.optimizer.export_state(), step=None, beta1_power=0.0, beta2_power=0.0)
+    for step in 1, None:
+        path = str(tmp_path / name)
+        save = (
+            tf.train.Checkpoint(model).write
+            if name == "object"
+            else model.save_weights
+            if "weights" in name
+            else model.save
+        )
+        save(path)
+        (stored,) = checkpoint.read(path).optimizers
+        assert (stored.step, model.optimizer.export_state().step, len(stored.m)) == (step, step, 1)
+        model.optimizer.import_state(lost)
+        train(model, [0])
+
+
+def test_format_1_still_opens():
+    """The fixture is this model after its first batch."""
+    model = table(Adam(0.1, amsgrad=True))
+    train(model, [0, 1])
+    loaded = keras.models.load_model(ROOT / "tests/fixtures/keras-format-1.keras")
+    assert_same_bits(train(loaded, [1, 2]), train(model, [1, 2]))
+
+
+def test_bad_input_changes_nothing():
+    first, last, optimizer = keras.Variable([1.0]), keras.Variable([1.0, 1.0], name="last"), Adam()
+    with pytest.raises(ValueError, match="no variables yet"):
+        optimizer.export_state()
+    for gradient in tf.ones(1), tf.IndexedSlices(tf.ones(1), tf.constant([2])):
+        with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="last"):
+            optimizer.apply([tf.ones(1), gradient], [first, last])
+    assert (first.numpy(), optimizer.export_state().step) == (1, 0)
+    with pytest.raises(ValueError, match="Keep one"):
+        Adam(lazy=True, gradient_accumulation_steps=2)
