@@ -1,8 +1,10 @@
 """Timing in turns, and the workloads that every benchmark shares."""
 
 import itertools
+import math
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +31,7 @@ class Row(NamedTuple):
     ours: float
     theirs: float
     floor: float | None = None
+    unit: str = "s"
 
     @property
     def ratio(self):
@@ -44,6 +47,27 @@ def batches(rows=TABLE[0], count=16):
     """Sparse gradients with different rows, so that the rows are not in the cache at every step."""
     random = np.random.default_rng(1)
     return [(arrays([(BATCH, TABLE[1])], seed)[0], random.integers(0, rows, BATCH)) for seed in range(count)]
+
+
+def cycling(step, inputs):
+    turns = itertools.cycle(inputs)
+    return lambda: step(*next(turns))
+
+
+def memory_limit(shapes, threads):
+    """A loop that only moves Adam's 28 bytes a parameter: it reads four arrays and writes three."""
+    import numba
+
+    @numba.njit(nogil=True)
+    def move(w, m, v, g):
+        for i in range(len(g)):
+            x = g[i]
+            w[i], m[i], v[i] = w[i] + x, m[i] + x, v[i] + x
+
+    size = sum(map(math.prod, shapes))
+    parts = list(zip(*(np.array_split(array, threads) for array in arrays([(size,)] * 4))))
+    pool = ThreadPoolExecutor(threads)
+    return lambda: list(pool.map(lambda part: move(*part), parts))
 
 
 def in_turns(steps, rounds=15, turn=0.06):

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from tfadam import _rule
 from tfadam._rule import Number
-from tfadam._variants import VARIANTS, Settings, as_tensorflow_reads
+from tfadam._variants import VARIANTS, Settings, as_tensorflow_reads, power_type
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -88,7 +88,7 @@ class Clock(NamedTuple):
 def _power(name: str, power: Number, beta: Number) -> Number:
     if not 0 <= power < 1:
         raise ValueError(f"state.{name} is {power}, but must be in [0, 1): after t steps it is beta ** (t + 1).")
-    return type(as_tensorflow_reads(beta))(power)
+    return power_type(beta)(power)
 
 
 _TINY = {dtype: np.finfo(dtype).tiny for dtype in (np.float32, np.float64)}

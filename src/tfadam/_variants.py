@@ -86,7 +86,7 @@ class Settings(NamedTuple):
 
     def at(self, step: int | None) -> Self:
         """These settings with their schedules evaluated after `step` steps."""
-        for name in _SCHEDULED:
+        for name in _SCHEDULED if self.scheduled else ():
             if callable(schedule := getattr(self, name)):
                 if step is None:
                     raise ValueError(f"{name} is a schedule, but the number of steps taken is unknown.")
@@ -95,7 +95,7 @@ class Settings(NamedTuple):
 
     @property
     def scheduled(self) -> bool:
-        return any(callable(getattr(self, name)) for name in _SCHEDULED)
+        return callable(self.learning_rate) or callable(self.weight_decay)
 
     @property
     def clips_norm(self) -> bool:
@@ -127,25 +127,38 @@ class Settings(NamedTuple):
         self, executor: Executor, step: Number, beta1_power: Number, beta2_power: Number, sparse: bool = False
     ) -> Coefficients:
         """The scalars of the step that follows `step` earlier ones."""
-        variant, (ops, cast, fill) = VARIANTS[self.variant], executor
+        return self.corrected(self.uncorrected(executor), executor, step, beta1_power, beta2_power, sparse)
+
+    def uncorrected(self, executor: Executor) -> Coefficients:
+        """All that does not depend on the clock: alpha is still the bare learning rate."""
+        variant, cast = VARIANTS[self.variant], executor.cast
         rate, beta1, beta2, epsilon, decay = (
             cast(as_tensorflow_reads(value) if name in variant.through_float32 else value)
             for name, value in zip(self._fields[:5], self)
         )
-        if variant.correction == "none":
-            alpha = rate
-        else:
-            if variant.correction == "product":
-                fills = 1 - cast(beta1_power), 1 - cast(beta2_power)
-            elif variant.correction == "pow":
-                fills = 1 - beta1 ** cast(step + 1), 1 - beta2 ** cast(step + 1)
-            else:
-                fills = fill(self.beta1, step + 1), fill(self.beta2, step + 1)
-            alpha = _rule.step_size(ops, rate, *fills, regrouped=sparse and variant.legacy)
         gains = (cast(1 - self.beta1), cast(1 - self.beta2)) if variant.wide_gain else (1 - beta1, 1 - beta2)
         decay_rate = rate if variant.decay_follows_rate else cast(1.0)
         limit = cast(math.inf if self.clipvalue is None else self.clipvalue)
-        return Coefficients(alpha, beta1, beta2, *gains, epsilon, decay, decay_rate, limit)
+        return Coefficients(rate, beta1, beta2, *gains, epsilon, decay, decay_rate, limit)
+
+    def corrected(
+        self, k: Coefficients, executor: Executor, step: Number, power1: Number, power2: Number, sparse: bool = False
+    ) -> Coefficients:
+        variant, (ops, cast, fill) = VARIANTS[self.variant], executor
+        if variant.correction == "none":
+            return k
+        if variant.correction == "product":
+            fill1, fill2 = 1 - cast(power1), 1 - cast(power2)
+        elif variant.correction == "pow":
+            fill1, fill2 = 1 - k.beta1 ** cast(step + 1), 1 - k.beta2 ** cast(step + 1)
+        else:
+            fill1, fill2 = fill(self.beta1, step + 1), fill(self.beta2, step + 1)
+        return Coefficients(_rule.step_size(ops, k.alpha, fill1, fill2, sparse and variant.legacy), *k[1:])
+
+
+def power_type(beta: Number) -> Any:
+    """A power has the dtype of its beta."""
+    return np.float64 if type(beta) is np.float64 else np.float32
 
 
 def as_tensorflow_reads(value: Number) -> Number:
@@ -185,7 +198,8 @@ def _host(dtype: type[np.floating[Any]]) -> Executor:
     def flushed(product: Number) -> Number:
         return product * 0 if abs(product) < tiny else product
 
-    ops = Ops(np.sqrt, flushed, np.maximum, np.minimum)
+    # A float64 root rounds to the correct float32 one, and is quicker than a ufunc.
+    ops = Ops(lambda x: dtype(math.sqrt(x)), flushed, np.maximum, np.minimum)
     return Executor(ops, dtype, lambda beta, t: dtype(1 - float(beta) ** t))
 
 

@@ -230,7 +230,7 @@ def _cast(value: Any, dtype: Any) -> Number:
     dtype = keras.backend.standardize_dtype(dtype)
     if isinstance(value, (int, float, np.generic)):
         return keras.ops.convert_to_tensor(np.asarray(value, dtype), dtype)
-    return keras.ops.cast(keras.ops.convert_to_tensor(value), dtype)
+    return keras.ops.cast(value.value if isinstance(value, keras.Variable) else value, dtype)
 
 
 def _widened(gradient: Any) -> Number:

@@ -17,7 +17,7 @@ from tfadam._variants import HOST, Settings
 
 Column: TypeAlias = Any  # 8-byte words, as bytes or a contiguous array
 
-_BLOCK = struct.Struct(f"q{len(Coefficients._fields)}d")
+_HEADER, _BLOCK = struct.Struct("qq"), struct.Struct(f"q{len(Coefficients._fields)}d")
 _ARITHMETIC = {"float64": HOST[np.dtype("f8")]} | dict.fromkeys(
     ("float32", "float16", "bfloat16"), HOST[np.dtype("f4")]
 )
@@ -40,28 +40,35 @@ def as_reals(array: Array) -> Array:
     return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
+class _Job:
+    def __init__(self, kernel: Any) -> None:
+        self.kernel, self.blocks, self.elements = kernel, 0, 0
+        self.parts: list[Column] = []
+
+
 class Sweep:
     """Collects blocks of runs, and then calls each kernel once."""
 
     def __init__(self, team: Team | None = None) -> None:
         self.team = team
-        self._jobs: dict[int, list[Any]] = {}
+        self._jobs: dict[int, _Job] = {}
 
     def add(self, kernel: Any, k: Coefficients, runs: int, elements: int, *columns: Column) -> "Sweep":
-        job = self._jobs.setdefault(id(kernel), [kernel, 0, 0, []])
-        job[1] += 1
-        job[2] += elements
-        job[3] += (_BLOCK.pack(runs, *k), *columns)
+        if (job := self._jobs.get(id(kernel))) is None:
+            job = self._jobs[id(kernel)] = _Job(kernel)
+        job.blocks += 1
+        job.elements += elements
+        job.parts += (_BLOCK.pack(runs, *k), *columns)
         return self
 
     def run(self) -> None:
-        for kernel, blocks, elements, parts in self._jobs.values():
-            job = ctypes.c_char.from_buffer(bytearray().join([column((0, blocks)), *parts]))
-            worthwhile = elements // self.team.elements_per_thread if self.team else 1
-            if self.team and worthwhile > 1 and (threads := min(worthwhile, self.team.size())) > 1:
-                self.team.run(kernel, job, threads)
+        team = self.team
+        for job in self._jobs.values():
+            words = ctypes.c_char.from_buffer(bytearray().join([_HEADER.pack(0, job.blocks), *job.parts]))
+            if team and (worthwhile := job.elements // team.elements_per_thread) > 1 and (size := team.size()) > 1:
+                team.run(job.kernel, words, min(worthwhile, size))
             else:
-                kernel(ctypes.byref(job))
+                job.kernel(ctypes.byref(words))
 
 
 class Flat(NamedTuple):
@@ -70,18 +77,25 @@ class Flat(NamedTuple):
     dtype: str
     gradient_dtype: str
     lengths: Sequence[int]
-    columns: bytes  # lengths, w, m, v, vhat
-    gradients: bytes
+    columns: bytes  # lengths, w, m, v, vhat, gradients
 
     def squares(self, settings: Settings, team: Team) -> Array:
-        return flat_squares(self.gradient_dtype, self.lengths, self.gradients, settings, team)
+        gradients = self.columns[-8 * len(self.lengths) :]
+        return flat_squares(self.gradient_dtype, self.lengths, gradients, settings, team)
 
     def apply(self, settings: Settings, clock: Clock, scale: Number, sweep: Sweep) -> None:
-        runs, form = len(self.lengths), settings.form()
-        scales = np.full(runs, scale, np.float64) if form.scales else self.gradients  # else never read
-        k = settings.coefficients(_ARITHMETIC[self.dtype], *clock)
-        kernel = loops.update(self.dtype, self.gradient_dtype, form)
-        sweep.add(kernel, k, runs, sum(self.lengths), self.columns, self.gradients, scales)
+        dtype, gradient_dtype, lengths, columns = self
+        kernel, k, is_scaled = _prepared(dtype, gradient_dtype, *settings)
+        scales = np.full(len(lengths), scale, np.float64) if is_scaled else bytes(8 * len(lengths))
+        k = settings.corrected(k, _ARITHMETIC[dtype], *clock)
+        sweep.add(kernel, k, len(lengths), sum(lengths), columns, scales)
+
+
+@functools.lru_cache(maxsize=256, typed=True)  # typed, since np.float64(0.9) and 0.9 are different settings
+def _prepared(dtype: str, gradient_dtype: str, *values: Any) -> tuple[Any, Coefficients, bool]:
+    settings = Settings(*values)
+    form = settings.form()
+    return loops.update(dtype, gradient_dtype, form), settings.uncorrected(_ARITHMETIC[dtype]), form.scales
 
 
 class Strided(NamedTuple):

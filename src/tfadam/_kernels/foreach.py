@@ -90,7 +90,7 @@ def coefficients(settings: Settings, clock: Clock, moment: torch.Tensor, sparse:
     def cast(value: Number) -> Number:
         return _Many([value.reshape(()).to(moment)]) if torch.is_tensor(value) else host.cast(value)
 
-    k = settings.coefficients(host._replace(cast=cast, ops=_OPS._replace(sqrt=np.sqrt)), *clock, sparse)
+    k = settings.coefficients(host._replace(cast=cast, ops=_OPS._replace(sqrt=host.ops.sqrt)), *clock, sparse)
     return Coefficients(*(value.tensors[0] if isinstance(value, _Many) else value for value in k))
 
 

@@ -16,6 +16,7 @@ from tfadam._state import Array, Clock
 from tfadam._variants import HOST, Settings
 
 _TEAM = Team()
+_ARRAY_OPS = _rule.Ops(np.sqrt, lambda product: product, np.maximum, np.minimum)
 
 
 class _Variable:
@@ -95,7 +96,7 @@ class Layout:
             columns = list(zip(*(variable.words for variable in members)))
             self._columns[kind] = (members, list(columns[0]), b"".join(map(cpu.column, columns)))
         _, lengths, packed = self._columns[kind]
-        return cpu.Flat(kind[0], kind[0], lengths, packed, cpu.column(addresses))
+        return cpu.Flat(kind[0], kind[0], lengths, packed + cpu.column(addresses))
 
     def _holds_weights(self, start: int, end: int) -> bool:
         return self._reach[bisect.bisect_left(self._starts, end)] > start
@@ -106,9 +107,7 @@ class Layout:
 
 
 def _norm_scales(squares: list[Array], settings: Settings) -> list[Any]:
-    ops = HOST[np.dtype(np.float64)].ops
+    if settings.global_clipnorm is not None:
+        squares = [each.sum() for each in squares]
     with np.errstate(invalid="ignore"):
-        if settings.clipnorm is not None:
-            return [_rule.norm_scale(ops, each, settings.clipnorm) for each in squares]
-        total = sum(each.sum() for each in squares)
-        return [_rule.global_norm_scale(ops, total, settings.global_clipnorm)] * len(squares)
+        return _rule.norm_scales(_ARRAY_OPS, squares, settings.clipnorm, settings.global_clipnorm)

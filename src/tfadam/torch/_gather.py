@@ -2,17 +2,19 @@
 
 import importlib.util
 import operator
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from tfadam._kernels import cpu, foreach
 from tfadam.torch import _moments, _tensors
 from tfadam.torch._groups import Group, ParameterError
 
-_address, _stride = torch.Tensor.data_ptr, torch.Tensor.stride
-_gradient, _bytes, _dtype, _is_cpu = map(operator.attrgetter, ("grad", "nbytes", "dtype", "is_cpu"))
+_address, _gradient = torch.Tensor.data_ptr, operator.attrgetter("grad")
+_MOMENTS = [operator.itemgetter(key) for key in _moments.KEYS]
 
 
 class Task(NamedTuple):
@@ -35,12 +37,13 @@ def _takes_cuda_kernel(group: Group, tensor: torch.Tensor) -> bool:
 
 
 class Gatherer:
-    """Gathers for one group. While nothing moves, it reuses the last step's sorting."""
+    """Gathers for one group. A small step's time goes here, so it sorts again only when a layout changes.
+
+    It keeps no address and no tensor between steps, so storage may be replaced at any time.
+    """
 
     def __init__(self) -> None:
-        self._fingerprint: list[Any] | None = None
-        self._tasks: list[Task] = []
-        self._storages: list[torch.UntypedStorage] = []
+        self._plan: _Plan | None = None
 
     def __call__(self, group: Group, state: dict[Any, Any]) -> Gathered:
         params = group["params"]
@@ -48,17 +51,13 @@ class Gatherer:
         if type(None) in map(type, gradients):
             params = [param for param, gradient in zip(params, gradients) if gradient is not None]
             gradients = [gradient for gradient in gradients if gradient is not None]
-        if self._fingerprint and self._fingerprint == _fingerprint(group, state, params, gradients):
-            return Gathered(params, gradients, [_with_gradients(task, gradients) for task in self._tasks])
+        if self._plan and uses_kernels(group) and (tasks := self._plan.tasks(_operands(group, state, params, gradients))):
+            return Gathered(params, gradients, tasks)
 
-        self._fingerprint, self._storages = None, []
         with torch.no_grad():
             tasks = _sort(group, state, params, gradients)
-        if all(isinstance(task.work, cpu.Flat) for task in tasks) and all(map(_is_as_stored, params)):
-            self._fingerprint, self._tasks = _fingerprint(group, state, params, gradients), tasks
-            # Held, so that an address which is seen again is still the same memory.
-            names = _moments.keys(group["amsgrad"])
-            self._storages = [state[param][name].untyped_storage() for param in params for name in names]
+        is_simple = all(isinstance(task.work, cpu.Flat) for task in tasks) and all(map(_is_as_stored, params))
+        self._plan = _Plan(tasks, _operands(group, state, params, gradients), len(params)) if is_simple and tasks else None
         return Gathered(params, gradients, tasks)
 
 
@@ -66,26 +65,48 @@ def _is_as_stored(param: torch.Tensor) -> bool:
     return _tensors.is_plain(param) and not param.is_complex()
 
 
-def _fingerprint(
+def _operands(
     group: Group, state: dict[Any, Any], params: list[torch.Tensor], gradients: list[torch.Tensor]
-) -> list[Any] | None:
-    """All that the sorting depends on. `map` keeps the loops out of Python, where a small step's time goes."""
-    states, both = list(map(state.__getitem__, params)), params + gradients
+) -> list[torch.Tensor]:
+    """All weights, then each moment of all, then all gradients."""
+    states = list(map(state.__getitem__, params))
     try:
-        found = [uses_kernels(group), *map(_address, params), *map(_stride, both), *map(_bytes, both)]
-        found += map(_dtype, gradients)
-        found.append(all(map(_is_cpu, gradients)))
-        for name in _moments.keys(group["amsgrad"]):
-            found += map(_address, map(operator.itemgetter(name), states))
-    except (KeyError, RuntimeError):  # a moment has gone, or a gradient has become sparse
-        return None
-    return found
+        vhats = map(_MOMENTS[2], states) if group["amsgrad"] else ()
+        return [*params, *map(_MOMENTS[0], states), *map(_MOMENTS[1], states), *vhats, *gradients]
+    except KeyError:
+        return []
 
 
-def _with_gradients(task: Task, gradients: list[torch.Tensor]) -> Task:
-    if len(task.members) < len(gradients):
-        gradients = [gradients[member] for member in task.members]
-    return Task(task.work._replace(gradients=cpu.column(list(map(_address, gradients)))), task.members)
+class _Plan:
+    """Tasks for the CPU kernel, for any operands that are laid out as these are."""
+
+    def __init__(self, tasks: list[Task], operands: list[torch.Tensor], count: int) -> None:
+        # torch.compile's own check of type, device, dtype, shape and strides: one call for all tensors.
+        self._matches = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._size, self._count = len(operands), count
+        self._distinct = len(set(map(_address, operands[:count])))
+        last = len(operands) - count
+        starts = (0, count, 2 * count, last - count, last)  # without AMSGrad, vhat's column repeats v's
+        self._tasks = [
+            (
+                task,
+                cpu.column(task.work.lengths),
+                struct.Struct(f"{len(starts) * len(task.members)}q").pack,
+                operator.itemgetter(*(start + member for start in starts for member in task.members)),
+            )
+            for task in tasks
+        ]
+
+    def tasks(self, operands: list[torch.Tensor]) -> list[Task] | None:
+        if len(operands) != self._size or not self._matches(*operands):
+            return None
+        addresses = list(map(_address, operands))
+        if len(set(addresses[: self._count])) != self._distinct:  # weights have been tied
+            return None
+        return [
+            Task(cpu.Flat(work[0], work[1], work[2], lengths + pack(*pick(addresses))), members)
+            for (work, members), lengths, pack, pick in self._tasks
+        ]
 
 
 def _sort(group: Group, state: dict[Any, Any], params: list[torch.Tensor], gradients: list[torch.Tensor]) -> list[Task]:
@@ -127,10 +148,9 @@ def _sort(group: Group, state: dict[Any, Any], params: list[torch.Tensor], gradi
 
 def _cpu_flat(states: Sequence[list[torch.Tensor]], gradients: list[torch.Tensor]) -> cpu.Flat:
     lengths = [gradient.numel() for gradient in gradients]
-    addresses = [list(map(_address, column)) for column in zip(*states)]
-    columns = b"".join(map(cpu.column, [lengths, *addresses, lengths][:5]))  # vhat's is unread without AMSGrad
-    dtypes = _tensors.DTYPE_NAMES[states[0][0].dtype], _tensors.DTYPE_NAMES[gradients[0].dtype]
-    return cpu.Flat(*dtypes, lengths, columns, cpu.column(list(map(_address, gradients))))
+    w, m, v, *vhat = (list(map(_address, column)) for column in zip(*states))
+    columns = cpu.column([*lengths, *w, *m, *v, *(vhat[0] if vhat else v), *map(_address, gradients)])
+    return cpu.Flat(_tensors.DTYPE_NAMES[states[0][0].dtype], _tensors.DTYPE_NAMES[gradients[0].dtype], lengths, columns)
 
 
 def _cuda_flat(states: list[list[torch.Tensor]], gradients: list[torch.Tensor]) -> Any:

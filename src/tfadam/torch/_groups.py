@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tfadam._state import Clock
-from tfadam._variants import Settings, as_tensorflow_reads
+from tfadam._variants import Settings, power_type
 
 Group: TypeAlias = dict[str, Any]
 
@@ -56,8 +56,8 @@ def clock_of(group: Group, settings: Settings) -> Clock:
         return Clock.after(group["step"], settings.beta1, settings.beta2)
     return Clock(
         group["step"],
-        type(as_tensorflow_reads(settings.beta1))(group["beta1_power"]),
-        type(as_tensorflow_reads(settings.beta2))(group["beta2_power"]),
+        power_type(settings.beta1)(group["beta1_power"]),
+        power_type(settings.beta2)(group["beta2_power"]),
     )
 
 

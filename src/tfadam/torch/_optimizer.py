@@ -89,34 +89,19 @@ class Adam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = self.param_groups
         # Distributed checkpointing takes a dummy step to see the state's shape. It must not decay or count.
         is_probe = not self.state and _called_from("_init_optim_state")
-        settings = [_groups.settings_of(group).at(group["step"]) for group in groups]
+        steps, clips_norm = [], False
         try:
-            gathered = [self._gatherers[index](group, self.state) for index, group in enumerate(groups)]
+            for index, group in enumerate(self.param_groups):
+                settings = _groups.settings_of(group).at(group["step"])
+                steps.append((group, settings, self._gatherers[index](group, self.state)))
+                clips_norm |= settings.clips_norm
         except ParameterError as error:
-            raise error.with_name(groups) from None
+            raise error.with_name(self.param_groups) from None
         if not is_probe:
-            self._update(settings, gathered)
+            _update(steps, clips_norm)
         return loss
-
-    def _update(self, all_settings: list[Settings], all_gathered: list[Gathered]) -> None:
-        groups = self.param_groups
-        all_scales: list[Any] = [None] * len(groups)
-        if any(settings.clips_norm for settings in all_settings):
-            gradients = (gathered.gradients for gathered in all_gathered)
-            all_scales = _clipping.scales(list(zip(all_settings, gradients, map(uses_kernels, groups))))
-
-        sweep = cpu.Sweep(TEAM)
-        for group, settings, gathered, scales in zip(groups, all_settings, all_gathered, all_scales):
-            clock, sign = _groups.clock_of(group, settings), -1.0 if settings.maximize else 1.0
-            for work, members in gathered.tasks:
-                scale = sign if scales is None else sign * _selected(scales, members)
-                _apply(work, settings, clock, scale, sweep)
-            _groups.set_clock(group, clock.advanced(settings))
-            torch.autograd.graph.increment_version(gathered.params)  # kernels write behind autograd's back
-        sweep.run()
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's. The count and the powers are in the groups; `weights_only=True` opens it."""
@@ -175,7 +160,6 @@ class Adam(torch.optim.Optimizer):
     def reset(self) -> None:
         """Forget all earlier steps. The weights and settings stay as they are."""
         self.state.clear()
-        self._gatherers.clear()
         for group in self.param_groups:
             group.update(_groups.FRESH_CLOCK)
 
@@ -188,6 +172,20 @@ class Adam(torch.optim.Optimizer):
             if params.setdefault(name, (param, group))[0] is not param:
                 raise ValueError(f"two parameters are named {name!r}. Give each its own name.")
         return params
+
+
+def _update(steps: list[tuple[Group, Settings, Gathered]], clips_norm: bool) -> None:
+    all_scales: list[Any] = [None] * len(steps)
+    if clips_norm:
+        all_scales = _clipping.scales([(settings, got.gradients, uses_kernels(group)) for group, settings, got in steps])
+    sweep = cpu.Sweep(TEAM)
+    for (group, settings, gathered), scales in zip(steps, all_scales):
+        clock, sign = _groups.clock_of(group, settings), -1.0 if settings.maximize else 1.0
+        for work, members in gathered.tasks:
+            _apply(work, settings, clock, sign if scales is None else sign * _selected(scales, members), sweep)
+        _groups.set_clock(group, clock.advanced(settings))
+        torch.autograd.graph.increment_version(gathered.params)  # kernels write behind autograd's back
+    sweep.run()
 
 
 def _selected(scales: torch.Tensor, members: list[int]) -> torch.Tensor:

@@ -1,0 +1,44 @@
+"""Whole commands against starting TensorFlow, and against `cp`."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import SHAPES, Row, arrays, compare
+
+import tfadam
+
+TFADAM = [sys.executable, "-m", "tfadam"]
+# From a small parent, since a child's peak starts at its parent's size.
+PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+
+
+def write(prefix, shapes):
+    weights = {f"layer_{index}/kernel": w for index, w in enumerate(arrays(shapes))}
+    squares = {name: w * w for name, w in weights.items()}
+    tfadam.checkpoint.write(prefix, weights, tfadam.AdamState(weights, squares, 0.9, 0.999))
+    return max(w.nbytes for w in weights.values())
+
+
+def command(*words):
+    return lambda: subprocess.run(words, check=True, capture_output=True)
+
+
+def rows():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write(folder / "small", SHAPES["small network"])
+        listing = f"import tensorflow as tf; print(tf.train.list_variables({str(folder / 'small')!r}))"
+        ours, peers = command(*TFADAM, "inspect", folder / "small"), {"starting TF": command(sys.executable, "-c", listing)}
+        yield from compare("command", "inspect, small file", ours, peers, {"starting TF": 10}, rounds=4)
+
+        largest, source = write(folder / "large", SHAPES["GPT-2"]), folder / "large"
+        copy = command("cp", "--reflink=never", "--remove-destination", f"{source}.data-00000-of-00001", folder / "copy")
+        for work, words in (
+            ("strip, 1.5 GB", ["strip", source, folder / "out", "--force"]),
+            ("convert --state, 1.5 GB", ["convert", source, folder / "out.safetensors", "--state", "--force"]),
+        ):
+            yield from compare("command", work, command(*TFADAM, *words), {"cp": copy}, {"cp": 0.5}, rounds=4)
+            peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *TFADAM, *words]))
+            yield Row("command", f"{work}, peak memory", "largest tensor and 300 MB", peak, largest + 300e6, 1, "B")
