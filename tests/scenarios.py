@@ -7,11 +7,10 @@ import numpy as np
 from support import assert_same_outcome
 
 from tfadam import IndexedSlices
-from tfadam._verify.problems import Problem, recording
+from tfadam._verify.problems import ROUNDING, Problem, recording
 
 DENSE = {"kernel": (13, 11), "bias": (67,), "scalar": ()}
 TABLES = {"table": (23, 5), "vector": (17,)}
-ROUNDING = 8  # in ULP of an array's largest element, where the design promises no more than rounding
 
 
 def problem(shapes=DENSE, dtype="float32", steps=30, sparse=(), gaps=False, tiny=True, seed=0, **settings):

@@ -11,7 +11,11 @@ import tfadam
 
 TFADAM = [sys.executable, "-m", "tfadam"]
 # From a small parent, since a child's peak starts at its parent's size.
-PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def write(prefix, shapes):
@@ -30,11 +34,16 @@ def rows():
         folder = Path(name)
         write(folder / "small", SHAPES["small network"])
         listing = f"import tensorflow as tf; print(tf.train.list_variables({str(folder / 'small')!r}))"
-        ours, peers = command(*TFADAM, "inspect", folder / "small"), {"starting TF": command(sys.executable, "-c", listing)}
+        ours, peers = (
+            command(*TFADAM, "inspect", folder / "small"),
+            {"starting TF": command(sys.executable, "-c", listing)},
+        )
         yield from compare("command", "inspect, small file", ours, peers, {"starting TF": 10}, rounds=4)
 
         largest, source = write(folder / "large", SHAPES["GPT-2"]), folder / "large"
-        copy = command("cp", "--reflink=never", "--remove-destination", f"{source}.data-00000-of-00001", folder / "copy")
+        copy = command(
+            "cp", "--reflink=never", "--remove-destination", f"{source}.data-00000-of-00001", folder / "copy"
+        )
         for work, words in (
             ("strip, 1.5 GB", ["strip", source, folder / "out", "--force"]),
             ("convert --state, 1.5 GB", ["convert", source, folder / "out.safetensors", "--state", "--force"]),

@@ -19,5 +19,7 @@ def rows():
             "device copy": finished(lambda source=source, target=torch.empty_like(source): target.copy_(source)),  # noqa: B008
         }
         floors = {"fused Adam": 1, "device copy": 0.85 if work == "GPT-2" else None}
-        yield from compare("torch, Triton", work, finished(Adam(parameters(shapes, "cuda"), fused=True).step), peers, floors)
+        yield from compare(
+            "torch, Triton", work, finished(Adam(parameters(shapes, "cuda"), fused=True).step), peers, floors
+        )
         yield from compare("torch, CUDA ops", work, finished(Adam(parameters(shapes, "cuda")).step), peers)

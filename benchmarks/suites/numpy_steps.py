@@ -22,7 +22,10 @@ def table_step(rows=TABLE[0], **options):
 def rows():
     for work, floor in ("small network", 10), ("GPT-2", 1.1):
         shapes = SHAPES[work]
-        peers = {"TF, tf.function": dense_step(Original, shapes), "TF, jit_compile": dense_step(Original, shapes, "xla")}
+        peers = {
+            "TF, tf.function": dense_step(Original, shapes),
+            "TF, jit_compile": dense_step(Original, shapes, "xla"),
+        }
         floors = {"TF, tf.function": floor}
         if work == "GPT-2":
             peers["memory limit"] = memory_limit(shapes, tfadam.get_num_threads())

@@ -43,4 +43,6 @@ def rows():
             yield from compare("TensorFlow", work, ours, {f"TF, {name}": theirs}, {"TF, tf.function": 0.9})
             del ours, theirs
     peer = "TF, tf.function"
-    yield from compare("TensorFlow", "sparse table", sparse_step(AdamOptimizer), {peer: sparse_step(Original)}, {peer: 3})
+    yield from compare(
+        "TensorFlow", "sparse table", sparse_step(AdamOptimizer), {peer: sparse_step(Original)}, {peer: 3}
+    )

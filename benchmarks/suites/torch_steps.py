@@ -23,7 +23,10 @@ def table_step(optimizer_class, **options):
         table.grad = gradient
         optimizer.step()
 
-    gradients = [(torch.sparse_coo_tensor(torch.tensor(i)[None], torch.tensor(x), TABLE, check_invariants=True),) for x, i in batches()]
+    gradients = [
+        (torch.sparse_coo_tensor(torch.tensor(i)[None], torch.tensor(x), TABLE, check_invariants=True),)
+        for x, i in batches()
+    ]
     return cycling(step, gradients)
 
 

@@ -10,8 +10,9 @@ import typing as _typing
 from tfadam._kernels.threads import get_num_threads, set_num_threads
 from tfadam._numpy import Adam, IndexedSlices
 from tfadam._state import AdamState
+from tfadam._verify.identify import verify
 
-__all__ = ["Adam", "AdamState", "IndexedSlices", "get_num_threads", "set_num_threads"]
+__all__ = ["Adam", "AdamState", "IndexedSlices", "get_num_threads", "set_num_threads", "verify"]
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tfadam._cli import demo, edit, inspect
+from tfadam._cli import demo, edit, inspect, verify
 from tfadam._cli.output import printable
 
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="tfadam", description="TensorFlow's Adam, bit for bit, and tools for its checkpoints."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, inspect, edit):
+    for module in (demo, verify, inspect, edit):
         module.register(commands)
     arguments = parser.parse_args(argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

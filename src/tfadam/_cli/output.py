@@ -10,7 +10,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], may_wrap: bool = True) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -19,7 +19,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
-    width = None if sys.stdout.isatty() else 10_000  # in a pipe, a row stays on its line
+    width = None if may_wrap and sys.stdout.isatty() else 10_000  # in a pipe, a row stays on its line
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
@@ -32,9 +32,9 @@ def size(count: float) -> str:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
+def progress(title: str, total: int, is_long: bool = False) -> Iterator[Callable[[int], object]]:
     """Yields a function to call with each number of bytes done. Only long work in a terminal gets a bar."""
-    if total < 100e6 or not sys.stderr.isatty():
+    if not (is_long or total > 100e6) or not sys.stderr.isatty():
         yield lambda done: None
         return
     from rich.console import Console

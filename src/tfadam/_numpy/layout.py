@@ -13,7 +13,7 @@ from tfadam._kernels import cpu
 from tfadam._kernels.threads import Team
 from tfadam._numpy import gradients
 from tfadam._state import Array, Clock
-from tfadam._variants import HOST, Settings
+from tfadam._variants import Settings
 
 _TEAM = Team()
 _ARRAY_OPS = _rule.Ops(np.sqrt, lambda product: product, np.maximum, np.minimum)

@@ -23,7 +23,7 @@ def run_numpy(problem: Problem) -> Outcome:
     return Outcome(weights, optimizer.export_state())
 
 
-def run_tensorflow(problem: Problem, mode: str = "eager", optimizer_class: Any = None) -> Outcome:
+def run_tensorflow(problem: Problem, mode: str = "eager", optimizer_class: Any = None, device: str = "CPU") -> Outcome:
     """`mode` is "eager", "function" or "jit_compile"."""
     import tensorflow as tf
 
@@ -33,7 +33,7 @@ def run_tensorflow(problem: Problem, mode: str = "eager", optimizer_class: Any =
     known = {"learning_rate", "beta1", "beta2", "epsilon", "lazy", "nesterov", "weight_decay"}
     if settings.pop("variant", "tf1") != "tf1" or settings.keys() - known:
         raise UnsupportedError
-    with tf.device("CPU"):
+    with tf.device(device):
         schedules = {name: value for name, value in settings.items() if callable(value)}
         scheduled = {name: tf.Variable(schedule(0)) for name, schedule in schedules.items()}
         optimizer = (optimizer_class or AdamOptimizer)(**settings | scheduled)
@@ -65,6 +65,9 @@ def run_torch(problem: Problem, device: str = "cpu", **options: Any) -> Outcome:
     import torch
 
     from tfadam.torch import Adam, _tensors
+
+    if device == "mps" and (problem.is_sparse or problem.is_wide):
+        raise UnsupportedError
 
     def tensor(array: Any) -> Any:
         return _tensors.from_array(np.array(array)).to(device)
@@ -106,8 +109,7 @@ def run_jax(problem: Problem, mode: str = "jit", device: Any = None) -> Outcome:
     if problem.is_sparse or settings.pop("lazy", False):
         raise UnsupportedError
     excluded = settings.pop("exclude_from_weight_decay", ())
-    is_wide = any(w.dtype == np.float64 for w in problem.weights.values())
-    with jax.enable_x64(is_wide), jax.default_device(device or jax.devices("cpu")[0]):
+    with jax.enable_x64(problem.is_wide), jax.default_device(device or jax.devices("cpu")[0]):
         params = jax.tree.map(jax.numpy.asarray, dict(problem.weights))
         optimizer = adam(
             settings.pop("learning_rate", 0.001), **settings, mask={name: name not in excluded for name in params}
@@ -132,8 +134,9 @@ def run_keras(problem: Problem) -> Outcome:
     from tfadam.keras import Adam
 
     backend, settings = keras.backend.backend(), renamed(problem.settings, beta1="beta_1", beta2="beta_2")
-    is_wide = any(w.dtype == np.float64 for w in problem.weights.values())
-    if backend != "tensorflow" and (problem.is_sparse or settings.get("lazy") or (is_wide and backend == "jax")):
+    if backend != "tensorflow" and (
+        problem.is_sparse or settings.get("lazy") or (problem.is_wide and backend == "jax")
+    ):
         raise UnsupportedError
     excluded = settings.pop("exclude_from_weight_decay", ())
     schedule = settings.pop("learning_rate") if callable(settings.get("learning_rate")) else None

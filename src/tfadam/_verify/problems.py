@@ -11,6 +11,8 @@ from tfadam._numpy import IndexedSlices
 from tfadam._state import AdamState, Array
 
 RECORDINGS = Path(__file__).with_name("recordings")
+ROUNDING = 8  # what "agrees to rounding" allows, in ULP of an array's largest element
+BY_ROUNDING = ("bert", "transformers")
 
 
 class Problem(NamedTuple):
@@ -18,6 +20,10 @@ class Problem(NamedTuple):
     gradients: list[dict[str, Any]]  # for each step, as `tfadam.Adam.step` takes them
     settings: dict[str, Any]  # keywords of `tfadam.Adam`
     state: AdamState | None = None
+
+    @property
+    def is_wide(self) -> bool:
+        return any(w.dtype == np.float64 for w in self.weights.values())
 
     @property
     def is_sparse(self) -> bool:

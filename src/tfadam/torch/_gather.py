@@ -51,13 +51,19 @@ class Gatherer:
         if type(None) in map(type, gradients):
             params = [param for param, gradient in zip(params, gradients) if gradient is not None]
             gradients = [gradient for gradient in gradients if gradient is not None]
-        if self._plan and uses_kernels(group) and (tasks := self._plan.tasks(_operands(group, state, params, gradients))):
+        if (
+            self._plan
+            and uses_kernels(group)
+            and (tasks := self._plan.tasks(_operands(group, state, params, gradients)))
+        ):
             return Gathered(params, gradients, tasks)
 
         with torch.no_grad():
             tasks = _sort(group, state, params, gradients)
         is_simple = all(isinstance(task.work, cpu.Flat) for task in tasks) and all(map(_is_as_stored, params))
-        self._plan = _Plan(tasks, _operands(group, state, params, gradients), len(params)) if is_simple and tasks else None
+        self._plan = (
+            _Plan(tasks, _operands(group, state, params, gradients), len(params)) if is_simple and tasks else None
+        )
         return Gathered(params, gradients, tasks)
 
 
@@ -150,7 +156,9 @@ def _cpu_flat(states: Sequence[list[torch.Tensor]], gradients: list[torch.Tensor
     lengths = [gradient.numel() for gradient in gradients]
     w, m, v, *vhat = (list(map(_address, column)) for column in zip(*states))
     columns = cpu.column([*lengths, *w, *m, *v, *(vhat[0] if vhat else v), *map(_address, gradients)])
-    return cpu.Flat(_tensors.DTYPE_NAMES[states[0][0].dtype], _tensors.DTYPE_NAMES[gradients[0].dtype], lengths, columns)
+    return cpu.Flat(
+        _tensors.DTYPE_NAMES[states[0][0].dtype], _tensors.DTYPE_NAMES[gradients[0].dtype], lengths, columns
+    )
 
 
 def _cuda_flat(states: list[list[torch.Tensor]], gradients: list[torch.Tensor]) -> Any:

@@ -177,7 +177,9 @@ class Adam(torch.optim.Optimizer):
 def _update(steps: list[tuple[Group, Settings, Gathered]], clips_norm: bool) -> None:
     all_scales: list[Any] = [None] * len(steps)
     if clips_norm:
-        all_scales = _clipping.scales([(settings, got.gradients, uses_kernels(group)) for group, settings, got in steps])
+        all_scales = _clipping.scales(
+            [(settings, got.gradients, uses_kernels(group)) for group, settings, got in steps]
+        )
     sweep = cpu.Sweep(TEAM)
     for (group, settings, gathered), scales in zip(steps, all_scales):
         clock, sign = _groups.clock_of(group, settings), -1.0 if settings.maximize else 1.0
