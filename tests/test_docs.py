@@ -15,7 +15,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = ["tfadam", *(f"tfadam.{name}" for name in ("torch", "jax", "keras", "tensorflow", "checkpoint"))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), page.name, "exec"), {})
@@ -48,7 +50,9 @@ def test_the_reference_has_every_public_name_and_argument(name):
 
 def test_the_tutorial_runs_and_is_committed_with_its_outputs():
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", 4)
-    plots = lambda: sum("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ()))
+    plots = lambda: sum(
+        "image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())
+    )
     assert plots() == 3
     nbclient.NotebookClient(notebook, timeout=300).execute()
     assert plots() == 3

@@ -38,16 +38,20 @@ def rows():
             command(*TFADAM, "inspect", folder / "small"),
             {"starting TF": command(sys.executable, "-c", listing)},
         )
-        yield from compare("command", "inspect, small file", ours, peers, {"starting TF": 10}, rounds=4)
+        yield from compare("command", "inspect, small file", ours, peers, {"starting TF": 10}, rounds=3)
 
         largest, source = write(folder / "large", SHAPES["GPT-2"]), folder / "large"
-        copy = command(
-            "cp", "--reflink=never", "--remove-destination", f"{source}.data-00000-of-00001", folder / "copy"
-        )
+        (output := folder / "output").mkdir()
+
+        def afresh(*words):
+            """Both sides first delete the last output, so that neither inherits the other's page cache."""
+            return lambda: ([path.unlink() for path in output.iterdir()], command(*words)())
+
+        copy = afresh("cp", "--reflink=never", f"{source}.data-00000-of-00001", output / "copy")
         for work, words in (
-            ("strip, 1.5 GB", ["strip", source, folder / "out", "--force"]),
-            ("convert --state, 1.5 GB", ["convert", source, folder / "out.safetensors", "--state", "--force"]),
+            ("strip, 1.5 GB", ["strip", source, output / "out", "--force"]),
+            ("convert --state, 1.5 GB", ["convert", source, output / "out.safetensors", "--state", "--force"]),
         ):
-            yield from compare("command", work, command(*TFADAM, *words), {"cp": copy}, {"cp": 0.5}, rounds=4)
+            yield from compare("command", work, afresh(*TFADAM, *words), {"cp": copy}, {"cp": 0.5}, rounds=5)
             peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *TFADAM, *words]))
             yield Row("command", f"{work}, peak memory", "largest tensor and 300 MB", peak, largest + 300e6, 1, "B")

@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 import numpy as np
+import torch
 from harness import SHAPES, Row, arrays, compare, in_turns
 from suites.torch_steps import Adam, parameters
 
@@ -45,6 +46,10 @@ def rows():
     ):
         seconds = in_turns({"many": Adam(parameters(many)).step, "few": Adam(parameters(few)).step})
         yield Row("torch", work, peer, seconds["many"], 10 * seconds["few"])
+
+    many = [(1024,)] * 5000
+    fused = {"fused Adam": torch.optim.Adam(parameters(many), fused=True).step}
+    yield from compare("torch", "5,000 tensors", Adam(parameters(many)).step, fused)
 
     (ordinary,), zeros = arrays([(1_000_000,)]), np.zeros(1_000_000, np.float32)
     fading, steady = tfadam.Adam([ordinary.copy()]), tfadam.Adam([ordinary.copy()])

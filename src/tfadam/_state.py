@@ -95,10 +95,11 @@ _TINY = {dtype: np.finfo(dtype).tiny for dtype in (np.float32, np.float64)}
 
 
 def _advanced(power: Number, beta: Number) -> Number:
-    # TensorFlow flushes what is subnormal after rounding at full precision; the 4 keeps that precision.
     dtype = type(power)
-    product = _rule.advance(4 * power, dtype(beta))
-    return product / 4 if product >= 4 * _TINY[dtype] else dtype(0)
+    if (product := _rule.advance(power, dtype(beta))) > (tiny := _TINY[dtype]):
+        return product
+    # TensorFlow flushes what is subnormal after rounding at full precision; the 4 keeps that precision.
+    return product if power and _rule.advance(4 * power, dtype(beta)) >= 4 * tiny else dtype(0)
 
 
 def replay_power(beta: Number, steps: int) -> Number:

@@ -150,8 +150,10 @@ def _update(
         for w, m, v, vhat, g in zip(ws, ms, vs, vhats, gs)
     ]
     changes, m, v, vhat = (structure.unflatten(result[part] for result in results) for part in range(4))
+    # Waiting for alpha, which reads the old powers, spares XLA a copy of each when they are donated.
+    alpha = coefficients(np.dtype(np.float32)).alpha
     beta1_power, beta2_power = (
-        _rule.advance(power, jnp.asarray(as_tensorflow_reads(beta), power.dtype))
+        jnp.where(alpha == alpha, _rule.advance(power, jnp.asarray(as_tensorflow_reads(beta), power.dtype)), power)
         for power, beta in ((state.beta1_power, settings.beta1), (state.beta2_power, settings.beta2))
     )
     count = jnp.where(state.count < 0, state.count, step + 1)

@@ -19,7 +19,7 @@ _BACKEND = keras.backend.backend()
 if _BACKEND == "tensorflow":
     import tensorflow as tf
 
-    from tfadam._kernels.xla import OPS, assert_rows_exist
+    from tfadam._kernels.xla import OPS, assert_rows_exist, compiled
 elif _BACKEND == "jax":
     from tfadam._kernels.jax_ops import OPS
 elif _BACKEND == "torch":
@@ -215,7 +215,7 @@ def _new_values(form: Form, k: Coefficients, state: Sequence[Number], g: Number)
     return list(_rule.update(form, k, OPS, state[0], state[1], state[2], state[-1], g)[: len(state)])
 
 
-_fused = tf.function(_new_values, jit_compile=True, autograph=False) if _BACKEND == "tensorflow" else _new_values
+_fused = compiled(_new_values) if _BACKEND == "tensorflow" else _new_values
 
 
 def _name(variable: Any) -> str:

@@ -1,7 +1,7 @@
 """The rule in TensorFlow ops, and fused by XLA."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -18,6 +18,12 @@ def _guard(product: Number) -> Number:
 
 # With epsilon = 0, XLA would turn the division by an unguarded root into a reciprocal root.
 OPS = Ops(lambda x: _guard(tf.sqrt(x)), _guard, tf.maximum, tf.minimum)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    fused = tf.function(function, jit_compile=True, autograph=False)
+    fused._omit_frequent_tracing_warning = True  # a trace for each shape of variable is intended
+    return fused
 
 
 class Scalars(NamedTuple):
@@ -51,10 +57,20 @@ def update_together(
     """Update distinct fusable variables on one device, each given as (w, m, v), in one XLA call."""
     # Handles, since a trace on variables fails in the next graph once the first ones are collected.
     handles = [variable.handle for state in states for variable in state]
-    return tf.group(_in_place(form, tuple((w.dtype, w.shape) for w, _, _ in states), scalars, handles, gradients))
+    kinds = tuple((w.dtype, w.shape) for w, _, _ in states)
+    if not tf.executing_eagerly():
+        return tf.group(_in_place(form, kinds, scalars, handles, gradients))
+    # Matching so many arguments to a trace would take longer than the step.
+    if (key := (form, kinds, *(scalar.dtype for scalar in scalars))) not in _eager_traces:
+        _eager_traces[key] = _in_place.get_concrete_function(form, kinds, scalars, handles, gradients)
+    _eager_traces[key]._call_flat([*scalars, *handles, *gradients], captured_inputs=[])
+    return None
 
 
-@tf.function(jit_compile=True, autograph=False)
+_eager_traces: dict[Any, Any] = {}
+
+
+@compiled
 def _in_place(
     form: Form, kinds: Sequence[Any], scalars: Scalars, handles: Sequence[Number], gradients: Sequence[Number]
 ) -> Number:
@@ -72,7 +88,7 @@ def _new_values(form: Form, scalars: Scalars, state: Sequence[Number], g: Number
     return _rule.update(form, scalars.coefficients(w.dtype), OPS, w, m, v, None, g)[:3]
 
 
-_fused_new_values = tf.function(_new_values, jit_compile=True, autograph=False, reduce_retracing=True)
+_fused_new_values = compiled(_new_values)
 
 
 def update(form: Form, scalars: Scalars, state: Sequence[tf.Variable], g: Number, locking: bool) -> Any:

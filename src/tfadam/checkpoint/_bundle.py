@@ -1,5 +1,6 @@
 """The tensor bundle: `PREFIX.index` and `PREFIX.data-00000-of-0000N`."""
 
+import copy
 import dataclasses
 import functools
 import glob
@@ -10,14 +11,14 @@ import struct
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfadam._state import Array
 from tfadam.checkpoint import _protos, _stored, _table
 from tfadam.checkpoint._errors import CheckpointError, damaged, parsing
-from tfadam.checkpoint._stored import Chunks, Piece, Progress, Source, Stored, crc32c
+from tfadam.checkpoint._stored import Appender, Chunks, Piece, Progress, Source, Stored, crc32c
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 NAME_BASED, OBJECT_BASED = "name-based bundle", "object-based bundle"
@@ -85,7 +86,7 @@ def _whole(path: Path, key: bytes, entry: Any) -> Stored:
         stored = Stored(dtype, shape, entry.size, lambda: _decode_strings(path, name, entry, b"".join(data())))
     elif dtype == "opaque":
         stored = Stored(dtype, shape, entry.size, _stored.streamed(path, "uint8", (entry.size,), data).load)
-    elif (stored := _stored.streamed(path, dtype, shape, data)).nbytes != entry.size:
+    elif (stored := _stored.streamed(path, dtype, shape, data, crc)).nbytes != entry.size:
         raise ValueError(f"{name!r} is {dtype}{list(shape)}, but has {entry.size} bytes")
     return dataclasses.replace(stored, records=[_Record(key, entry, data)])
 
@@ -132,12 +133,12 @@ def _encode_strings(strings: list[bytes]) -> tuple[bytes, int]:
 
 def write(prefix: Path, tensors: Mapping[str, Stored], progress: Progress) -> None:
     index = {b"": _protos.message("BundleHeader")(shards=1, version={"producer": 1}).SerializeToString()}
-    with Path(f"{prefix}.data-00000-of-00001").open("wb") as file:
+    with Path(f"{prefix}.data-00000-of-00001").open("wb") as file, Appender(file, progress) as data:
         for name, stored in sorted(tensors.items()):
             key = _protos.encoded(name)
             is_copy = stored.records and stored.records[0].key == key
             for record in stored.records if is_copy else [_new_record(key, stored)]:
-                index[record.key] = _append(file, record, progress)
+                index[record.key] = _append(data, record)
     _table.write(Path(f"{prefix}.index"), sorted(index.items()))
 
 
@@ -151,6 +152,8 @@ def _new_record(key: bytes, stored: Stored) -> _Record:
         dtype=_CODES[stored.dtype], shape={"dim": [{"size": n} for n in stored.shape]}
     )
     if stored.dtype != "string":
+        if stored.crc is not None:
+            entry.crc = _table.masked(stored.crc)
         return _Record(key, entry, stored.chunks)
     strings = [item.encode() if isinstance(item, str) else item for item in stored.load().ravel().tolist()]
     if not all(isinstance(item, bytes) for item in strings):
@@ -159,16 +162,10 @@ def _new_record(key: bytes, stored: Stored) -> _Record:
     return _Record(key, entry, lambda: iter([data]))
 
 
-def _append(file: IO[bytes], record: _Record, progress: Progress) -> bytes:
-    entry = type(record.entry)()
-    entry.CopyFrom(record.entry)
+def _append(data: Appender, record: _Record) -> bytes:
+    entry = copy.copy(record.entry)
     if record.data:
-        entry.shard, entry.offset, crc = 0, file.tell(), 0
-        for chunk in record.data():
-            if not entry.HasField("crc"):
-                crc = crc32c(chunk, crc)
-            progress(file.write(chunk))
-        entry.size = file.tell() - entry.offset
-        if not entry.HasField("crc"):
-            entry.crc = _table.masked(crc)
+        entry.shard, entry.offset = 0, data.position
+        crc = data.append(record.data(), _table.unmasked(entry.crc) if entry.HasField("crc") else None)
+        entry.size, entry.crc = data.position - entry.offset, _table.masked(crc)
     return entry.SerializeToString()

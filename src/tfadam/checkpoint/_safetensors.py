@@ -40,7 +40,7 @@ def read(path: Path) -> Source:
                 int(layout["crc32c"][key], 16) if layout else None,
             )
             tensors[key] = _stored.streamed(
-                path, _DTYPES[code], shape, _stored.file_range(path, key, offset, size, crc)
+                path, _DTYPES[code], shape, _stored.file_range(path, key, offset, size, crc), crc
             )
             offset += size
     return Source(FORMAT, path, [path], dict(sorted(tensors.items())), layout)
@@ -82,9 +82,8 @@ def write(path: Path, tensors: Mapping[str, Stored], layout: dict[str, Any], pro
 
     with path.open("wb") as file:
         file.seek(len(header()))
-        for key in order:
-            for chunk in tensors[key].chunks():
-                crcs[key] = crc32c(chunk, crcs[key])
-                progress(file.write(chunk))
+        with _stored.Appender(file, progress) as data:
+            for key in order:
+                crcs[key] = data.append(tensors[key].chunks(), tensors[key].crc)
         file.seek(0)
         file.write(header())

@@ -1,10 +1,12 @@
 """Tensors that stay on disk until they are asked for."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -26,6 +28,7 @@ class Stored:
     nbytes: int
     load: Callable[[], Array]
     stream: Chunks | None = None
+    crc: int | None = None  # of its bytes, where reading them verifies it
     records: Sequence[Any] = ()  # how a bundle holds it, so that another can hold it the same way
 
     def chunks(self) -> Iterator[Any]:
@@ -86,7 +89,7 @@ def size_of(dtype: str, shape: Iterable[int]) -> int:
     return math.prod(shape) * numpy_dtype(dtype).itemsize
 
 
-def streamed(path: Path, dtype: str, shape: tuple[int, ...], stream: Chunks) -> Stored:
+def streamed(path: Path, dtype: str, shape: tuple[int, ...], stream: Chunks, crc: int | None = None) -> Stored:
     def load() -> Array:
         with parsing(path):
             array, position = np.empty(shape, numpy_dtype(dtype)), 0
@@ -95,7 +98,7 @@ def streamed(path: Path, dtype: str, shape: tuple[int, ...], stream: Chunks) -> 
                 raw[position : (position := position + len(chunk))] = np.frombuffer(chunk, np.uint8)
             return array
 
-    return Stored(dtype, shape, size_of(dtype, shape), load, stream)
+    return Stored(dtype, shape, size_of(dtype, shape), load, stream, crc)
 
 
 def crc32c(data: Any, crc: int = 0) -> int:
@@ -118,6 +121,36 @@ def file_range(path: Path, name: str, offset: int, size: int, expected_crc: int 
             raise damaged(path, f"the checksum of {name!r} is wrong")
 
     return stream
+
+
+class Appender:
+    """Writes on a second thread, while the caller reads and verifies what comes next."""
+
+    def __init__(self, file: IO[bytes], progress: Progress) -> None:
+        self.position, self._file, self._progress = file.tell(), file, progress
+        self._thread, self._writes = ThreadPoolExecutor(1), deque[Future[int]]()
+
+    def append(self, chunks: Iterable[Any], known_crc: int | None) -> int:
+        """Returns the checksum."""
+        crc = 0
+        for chunk in chunks:
+            self._writes.append(self._thread.submit(self._file.write, chunk))
+            self.position += len(chunk)
+            if known_crc is None:
+                crc = crc32c(chunk, crc)
+            self._wait(leaving=4 if len(chunk) <= CHUNK else 0)
+        return crc if known_crc is None else known_crc
+
+    def _wait(self, leaving: int) -> None:
+        while len(self._writes) > leaving:
+            self._progress(self._writes.popleft().result())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        with self._thread:
+            self._wait(leaving=0)
 
 
 class Piece(NamedTuple):

@@ -39,7 +39,7 @@ def _takes_cuda_kernel(group: Group, tensor: torch.Tensor) -> bool:
 class Gatherer:
     """Gathers for one group. A small step's time goes here, so it sorts again only when a layout changes.
 
-    It keeps no address and no tensor between steps, so storage may be replaced at any time.
+    It reads every address at every step and holds no tensor, so storage may be replaced at any time.
     """
 
     def __init__(self) -> None:
@@ -91,6 +91,8 @@ class _Plan:
         self._matches = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         self._size, self._count = len(operands), count
         self._distinct = len(set(map(_address, operands[:count])))
+        self._addresses: list[int] = []
+        self._latest: list[Task] = []
         last = len(operands) - count
         starts = (0, count, 2 * count, last - count, last)  # without AMSGrad, vhat's column repeats v's
         self._tasks = [
@@ -106,13 +108,15 @@ class _Plan:
     def tasks(self, operands: list[torch.Tensor]) -> list[Task] | None:
         if len(operands) != self._size or not self._matches(*operands):
             return None
-        addresses = list(map(_address, operands))
-        if len(set(addresses[: self._count])) != self._distinct:  # weights have been tied
-            return None
-        return [
-            Task(cpu.Flat(work[0], work[1], work[2], lengths + pack(*pick(addresses))), members)
-            for (work, members), lengths, pack, pick in self._tasks
-        ]
+        if (addresses := list(map(_address, operands))) != self._addresses:
+            if len(set(addresses[: self._count])) != self._distinct:  # weights have been tied
+                return None
+            self._addresses = addresses
+            self._latest = [
+                Task(cpu.Flat(work[0], work[1], work[2], lengths + pack(*pick(addresses))), members)
+                for (work, members), lengths, pack, pick in self._tasks
+            ]
+        return self._latest
 
 
 def _sort(group: Group, state: dict[Any, Any], params: list[torch.Tensor], gradients: list[torch.Tensor]) -> list[Task]:
@@ -123,6 +127,8 @@ def _sort(group: Group, state: dict[Any, Any], params: list[torch.Tensor], gradi
         _check(param, gradient)
         tensors = list(map(_tensors.local, (param, *_moments.ensure(state[param], param, group["amsgrad"]))))
         w, g = tensors[0], _tensors.gradient_values(gradient)
+        if _tensors.is_distributed(param):  # its local tensor has a version counter of its own
+            torch.autograd.graph.increment_version(w)
         if not w.numel():
             continue
         raw = _tensors.is_plain(w) and _tensors.is_plain(g) and uses_kernels(group)
