@@ -57,13 +57,13 @@ def update_together(
     """Update distinct fusable variables on one device, each given as (w, m, v), in one XLA call."""
     # Handles, since a trace on variables fails in the next graph once the first ones are collected.
     handles = [variable.handle for state in states for variable in state]
-    kinds = tuple((w.dtype, w.shape) for w, _, _ in states)
+    kinds = tuple((w.dtype, str(w.shape)) for w, _, _ in states)
     if not tf.executing_eagerly():
         return tf.group(_in_place(form, kinds, scalars, handles, gradients))
     # Matching so many arguments to a trace would take longer than the step.
     if (key := (form, kinds, *(scalar.dtype for scalar in scalars))) not in _eager_traces:
         _eager_traces[key] = _in_place.get_concrete_function(form, kinds, scalars, handles, gradients)
-    _eager_traces[key]._call_flat([*scalars, *handles, *gradients], captured_inputs=[])
+    _eager_traces[key]._call_flat([*scalars, *handles, *(gradients if form.present else ())], captured_inputs=[])
     return None
 
 
