@@ -125,6 +125,8 @@ def test_the_count_saturates_or_stays_unknown():
         assert optimizer.export_state(optimizer.update(params, imported)[1]).step == step
 
 
-def test_a_wrong_gradient_is_named():
+def test_lazy_is_refused_and_a_wrong_gradient_is_named():
+    with pytest.raises(ValueError, match="sparse gradients"):
+        adam(0.01, lazy=True)
     with pytest.raises(ValueError, match=r"'b' has shape \(1,\)"):
         train(adam(0.01), gradients=[{"a": None, "b": jnp.ones(1)}])

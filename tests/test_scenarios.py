@@ -3,13 +3,17 @@
 import functools
 import pickle
 
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
 import oracles
 import pytest
 import scenarios
 import tensorflow as tf
 from support import ROOT, assert_same_outcome, python
 
-from tfadam import _rule, checkpoint
+from tfadam import IndexedSlices, _rule, checkpoint
+from tfadam._variants import VARIANTS
 from tfadam._verify import drivers
 from tfadam._verify.problems import Outcome, Problem, recording, scaled_ulps
 
@@ -92,6 +96,18 @@ def test_one_run_passes_through_every_framework_and_back(tmp_path):
     assert outcome.state.step == 50
     checkpoint.write(tmp_path / "ours", *outcome)
     assert_same_outcome(in_a_session(legs[5] + legs[6], str(tmp_path / "ours")), oracles.oracle(problem))
+
+
+@hypothesis.settings(max_examples=20)
+@hypothesis.given(
+    st.sampled_from(list(VARIANTS)),
+    st.fixed_dictionaries(dict.fromkeys(("lazy", "nesterov", "amsgrad"), st.booleans())),
+    st.sampled_from([{}, {"weight_decay": 0.1}, {"weight_decay": 0.1, "clipvalue": 0.3}]),
+)
+def test_front_ends_agree_on_mixes_that_have_no_oracle(variant, flags, options):
+    problem = scenarios.problem(**scenarios.MIXED, steps=4, variant=variant, **flags, **options)
+    problem.gradients[-1]["table"] = IndexedSlices(np.ones((0, 5), "f"), np.ones(0, int))
+    assert_same_outcome(drivers.run_torch(problem, fused=False), drivers.run_numpy(problem))
 
 
 def test_the_table_notices_one_regrouped_operation(monkeypatch):

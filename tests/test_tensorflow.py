@@ -247,6 +247,34 @@ def test_keras_3_variables():
     assert optimizer.compute_gradients(lambda: ours[0], [ours])[0][1] is ours
 
 
+def test_slots_of_keras_3_variables_move_through_object_checkpoints(tmp_path):
+    def root():
+        return tf.train.Checkpoint(m=keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]), o=AdamOptimizer())
+
+    def step(root):
+        root.o.minimize(lambda: tf.reduce_sum(root.m(tf.ones((1, 2))) ** 2), var_list=root.m.trainable_variables)
+        return root.m.get_weights()[0]
+
+    step(first := root())
+    (second := root()).read(first.write(str(tmp_path / "ck")))
+    assert_same_bits(step(second), step(first))
+
+
+@both_kinds
+def test_inside_tensorflow_1s_cond(resource):
+    def program(cls):
+        with session() as sess:
+            w, optimizer = variable("w", resource), cls(0.1)
+            update = lambda: optimizer.minimize(tf.reduce_sum(w**2))
+            return train(sess, [tf.cond(tf.constant(taken), update, tf.no_op) for taken in (True, False)])
+
+    v1.disable_control_flow_v2()
+    try:
+        assert_runs_the_same(program)
+    finally:
+        v1.enable_control_flow_v2()
+
+
 def test_tf_keras_fit():
     def program(cls):
         model = tf_keras.Sequential([tf_keras.layers.Dense(1, kernel_initializer="ones")])

@@ -39,6 +39,7 @@ def adam(
     variant: str = "tf1",
     weight_decay: Any = None,
     mask: Any = None,
+    lazy: bool = False,
     nesterov: bool = False,
     amsgrad: bool = False,
     clipvalue: Any = None,
@@ -57,6 +58,8 @@ def adam(
     Args:
         mask: Which parameters decay: a tree of booleans, a prefix of one, or a function of the parameters.
     """
+    if lazy:
+        raise ValueError("lazy=True needs sparse gradients, which JAX does not make. Use another front end.")
     if any(isinstance(value, jax.Array) and value.dtype.itemsize == 2 for value in (b1, b2, eps)):
         raise TypeError(
             "b1, b2 or eps is a 16-bit array, which loses it: 0.999 is 1 in bfloat16. "

@@ -75,6 +75,9 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         """As TensorFlow's; `var` may also be a Keras 3 variable."""
         return super().get_slot(_unwrapped(var), name)
 
+    def _create_or_restore_slot_variable(self, slot_variable_position: Any, slot_name: str, variable: Any) -> Any:
+        return super()._create_or_restore_slot_variable(slot_variable_position, slot_name, _unwrapped(variable))
+
     def _prepare(self) -> None:
         super()._prepare()
         decay = self._call_if_callable(self._options.weight_decay)

@@ -185,6 +185,16 @@ def test_reset_completes_a_weights_only_checkpoint(tmp_path, command):
     )
 
 
+def test_an_integer_beta_gives_an_integer_power(tmp_path):
+    train = lambda: Adam(beta1=0).minimize(loss(variable("w")))
+    values = in_session(train, tmp_path / "model")
+    ck = checkpoint.read(tmp_path / "model")
+    (stored,) = ck.optimizers
+    assert (stored.step, stored.settings["beta1"]) == (3, 0)
+    checkpoint.write(tmp_path / "ours", *run_numpy(Problem(ck.weights, [], stored.settings, stored)), like=stored)
+    assert_same_tensors(in_session(train, restore=tmp_path / "ours", steps=0), values)
+
+
 def test_through_safetensors_and_back(tmp_path, command):
     values = in_session(scoped, tmp_path / "model")
     command("convert", tmp_path / "model", tmp_path / "all.safetensors", "--state")

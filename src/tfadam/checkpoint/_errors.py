@@ -1,10 +1,12 @@
 """One kind of error for every unreadable file, and the limit on decompression."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 from pathlib import Path
 
 _ALWAYS_EXPANDED, _MOST_EXPANSION = 256 << 20, 100
+_NOT_THE_FILES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE)
 
 
 class CheckpointError(ValueError):
@@ -23,6 +25,8 @@ def parsing(path: Path) -> Iterator[None]:
     except (CheckpointError, PermissionError, MemoryError, ImportError):
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT:
+            raise OSError(f"{path} could not be read or unpacked: {error.strerror}.") from error
         raise damaged(path, f"{type(error).__name__}: {error}") from error
 
 

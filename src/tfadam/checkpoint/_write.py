@@ -69,7 +69,8 @@ def with_state(
                 tensors[key] = _cast(moment, weights[variable].dtype)
         for index, name in enumerate(("beta1_power", "beta2_power")):
             key = names.powers[index] if names else unused(name, tensors)
-            tensors[key] = _stored.in_memory(as_tensorflow_reads(getattr(state, name)))
+            dtype = np.asarray(getattr(like, name)).dtype if names else None  # an integer, for a graph with beta1=0
+            tensors[key] = _stored.in_memory(np.asarray(as_tensorflow_reads(getattr(state, name)), dtype))
     return tensors
 
 

@@ -39,7 +39,12 @@ class Graph:
 
     def settings(self, powers: list[str]) -> dict[str, Any]:
         """Those that are constants. Sparse updates leave no op, but the powers start at the betas."""
-        found = {beta: self._constant(f"{key}/initial_value") for beta, key in zip(("beta1", "beta2"), powers)}
+        found = {
+            beta: self._constant(f"{key}{scope}/initial_value")
+            for beta, key in zip(("beta1", "beta2"), powers)
+            for scope in ("", "/Initializer")
+            if f"{key}{scope}/initial_value" in self._nodes
+        }
         found |= self._updates.get(powers[0], [{}])[0]
         return {name: value for name, value in found.items() if value is not None}
 

@@ -28,8 +28,8 @@ def find(source: Source, hints: Hints) -> Findings:
     found = Found(_GROUP, keras_common.settings(config, "keras" if is_new else "keras-legacy"))
     if counters:  # under a loss scaler, the last is the inner optimizer's
         found.step = int(scalar(source, counters[-1])) // (config.get("gradient_accumulation_steps") or 1)
-    if "variant" in config:
-        keras_common.add_own_clock(source, found, [key for key in names if not key.startswith(f"{_GROUP}/loss_scale")])
+    if clock := [key for key in names if re.search(r"/(beta[12]_power|count_is_known)$", key)]:
+        keras_common.add_own_clock(source, found, clock)
 
     layers = [*_listed(source, "model_weights", "layer_names"), "top_level_model_weights"]
     weights = {

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfadam._state import listed
 from tfadam.checkpoint._errors import CheckpointError
@@ -38,9 +38,13 @@ def find(source: Source, hints: Hints) -> Findings:
     for match in sorted(powers, key=lambda match: (match[1] or "", int(match[2] or 0))):
         keys = [match[0], "beta2_power".join(match[0].rsplit("beta1_power", 1))]
         findings.state.update(key for key in keys if key in tensors)
-        if all(key in tensors and tensors[key].is_float and tensors[key].shape == () for key in keys):
+        if all(key in tensors and tensors[key].shape == () and tensors[key].dtype != "string" for key in keys):
             scopes[match[0]] = match[1] or ""
-            settings = {"variant": "tf1"} | (known.settings(keys) if known else {})
+            # A power has the dtype of its beta, and the only integer beta is 0.
+            settings: dict[str, Any] = {
+                beta: 0.0 for beta, key in zip(("beta1", "beta2"), keys) if not tensors[key].is_float
+            }
+            settings |= {"variant": "tf1"} | (known.settings(keys) if known else {})
             findings.optimizers.append(Found(match[0], settings, powers=keys))
 
     evidence = known.owners if known else {}
