@@ -51,12 +51,10 @@ class Gatherer:
         if type(None) in map(type, gradients):
             params = [param for param, gradient in zip(params, gradients) if gradient is not None]
             gradients = [gradient for gradient in gradients if gradient is not None]
-        if (
-            self._plan
-            and uses_kernels(group)
-            and (tasks := self._plan.tasks(_operands(group, state, params, gradients)))
-        ):
-            return Gathered(params, gradients, tasks)
+        if self._plan and self._plan.count == len(params) and uses_kernels(group):
+            tasks = self._plan.tasks(_operands(group, state, params, gradients))
+            if tasks:
+                return Gathered(params, gradients, tasks)
 
         with torch.no_grad():
             tasks = _sort(group, state, params, gradients)
@@ -89,7 +87,7 @@ class _Plan:
     def __init__(self, tasks: list[Task], operands: list[torch.Tensor], count: int) -> None:
         # torch.compile's own check of type, device, dtype, shape and strides: one call for all tensors.
         self._matches = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        self._size, self._count = len(operands), count
+        self._size, self.count = len(operands), count
         self._distinct = len(set(map(_address, operands[:count])))
         self._addresses: list[int] = []
         self._latest: list[Task] = []
@@ -109,7 +107,7 @@ class _Plan:
         if len(operands) != self._size or not self._matches(*operands):
             return None
         if (addresses := list(map(_address, operands))) != self._addresses:
-            if len(set(addresses[: self._count])) != self._distinct:  # weights have been tied
+            if len(set(addresses[: self.count])) != self._distinct:  # weights have been tied
                 return None
             self._addresses = addresses
             self._latest = [
