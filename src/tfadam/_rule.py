@@ -27,6 +27,11 @@ class Ops(NamedTuple):
     minimum: Callable[[Number, Number], Number]
 
 
+def unguarded(product: Number) -> Number:
+    """The guard of an executor that rounds every operation on its own anyway."""
+    return product
+
+
 class Form(NamedTuple):
     """The choices that are fixed when the rule is compiled or traced."""
 

@@ -103,9 +103,13 @@ class _Transformation(optax.GradientTransformationExtraArgs):
         return State(count, jnp.asarray(clock.beta1_power), jnp.asarray(clock.beta2_power), *moments)
 
 
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
 def _by_name(tree: Any) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
-    named = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    named = {_name(path): leaf for path, leaf in leaves}
     if len(named) < len(leaves):
         raise ValueError("two parameters have the same path once it is joined with '/'. Rename one.")
     return named
@@ -145,7 +149,8 @@ def _update(
     if form.scales:
         squares = [jnp.float32(0) if g is None else jnp.sum(g * g) for g in gs]
         scales = _rule.norm_scales(OPS, squares, settings.clipnorm, settings.global_clipnorm)
-        gs = [None if g is None else OPS.guard(g * scale.astype(g.dtype)) for g, scale in zip(gs, scales)]
+        scaled = functools.partial(_rule.clip, _rule.Form(scales=True), _rule.Coefficients(), OPS)
+        gs = [None if g is None else scaled(g, scale.astype(g.dtype)) for g, scale in zip(gs, scales)]
     ws = _decaying(params, mask, structure) if form.decay != NEVER else [None] * len(ms)
 
     results = [
@@ -186,7 +191,7 @@ def _decaying(params: Any, mask: Any, structure: Any) -> list[Any]:
 
 
 def _checked(path: Any, g: Any, m: jax.Array) -> jax.Array:
-    g, name = jnp.asarray(g), jax.tree_util.keystr(path, simple=True, separator="/")
+    g, name = jnp.asarray(g), _name(path)
     if g.shape != m.shape:
         raise ValueError(f"the gradient of {name!r} has shape {g.shape}, but the variable has shape {m.shape}.")
     if not jnp.issubdtype(g.dtype, jnp.inexact) or jnp.result_type(g, m) != m.dtype:

@@ -122,7 +122,10 @@ class Adam(keras.optimizers.Optimizer):
         if settings.clips_norm:
             squares = [_cast(keras.ops.sum(g * g), values[0].dtype) for g in values]
             scales = _rule.norm_scales(OPS, squares, settings.clipnorm, settings.global_clipnorm)
-            values = [OPS.guard(g * _cast(scale, g.dtype)) for g, scale in zip(values, scales)]
+            values = [
+                _rule.clip(Form(scales=True), Coefficients(), OPS, g, _cast(scale, g.dtype))
+                for g, scale in zip(values, scales)
+            ]
         return [tf.IndexedSlices(x, g.indices, g.dense_shape) if _is_sparse(g) else x for g, x in zip(grads, values)]
 
     def _backend_update_step(

@@ -49,7 +49,7 @@ def exact_sqrt(tensor: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(np.sqrt(tensor.detach().numpy())) if tensor.is_cpu else tensor.sqrt()
 
 
-TENSOR_OPS = Ops(exact_sqrt, lambda product: product, torch.clamp_min, torch.clamp_max)
+TENSOR_OPS = Ops(exact_sqrt, _rule.unguarded, torch.clamp_min, torch.clamp_max)
 
 
 def _sqrt(many: _Many) -> _Many:
@@ -59,7 +59,7 @@ def _sqrt(many: _Many) -> _Many:
 
 _OPS = Ops(
     _sqrt,
-    lambda product: product,
+    _rule.unguarded,
     lambda many, other: many.call(torch._foreach_maximum, other),
     lambda many, other: many.call(torch._foreach_minimum, other),
 )

@@ -31,13 +31,8 @@ CHUNK = 1 << 15
 _BLOCK_HEADER = 1 + len(Coefficients._fields)
 
 _inline = register_jitable(forceinline=True, error_model="numpy")
-for _function in (_rule.update, _rule.average, _rule.decayed, _rule.clip):
+for _function in (_rule.update, _rule.average, _rule.decayed, _rule.clip, _rule.unguarded):
     _inline(_function)
-
-
-@_inline
-def _unguarded(product: Number) -> Number:
-    return product  # without fastmath, LLVM neither fuses nor regroups
 
 
 @_inline
@@ -55,7 +50,7 @@ _load64, _store64 = intrinsics.accessors("float64")
 
 @_inline
 def _ops() -> Ops:
-    return Ops(np.sqrt, _unguarded, _maximum, _minimum)
+    return Ops(np.sqrt, _rule.unguarded, _maximum, _minimum)  # without fastmath, LLVM neither fuses nor regroups
 
 
 @_inline

@@ -16,7 +16,7 @@ from tfadam._state import Array, Clock
 from tfadam._variants import Settings
 
 _TEAM = Team()
-_ARRAY_OPS = _rule.Ops(np.sqrt, lambda product: product, np.maximum, np.minimum)
+_ARRAY_OPS = _rule.Ops(np.sqrt, _rule.unguarded, np.maximum, np.minimum)
 
 
 class _Variable:
