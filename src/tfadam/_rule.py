@@ -4,131 +4,154 @@ Numba compiles these functions, and TensorFlow, JAX, Keras and torch trace them.
 is one rounding, so every bracket is part of the result: do not regroup.
 """
 
+import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
-Number: TypeAlias = Any  # a scalar, or an array of any framework
+from typing_extensions import NamedTuple
 
-# Three roundings of the same moving average.
-GAP = 0  # m + (g - m) * (1 - beta)
-SCALE = 1  # m * beta + g * (1 - beta)
-SHRINK = 2  # (m - m * (1 - beta)) + g * (1 - beta)
+# A scalar, or an array of any framework. They share operators, but no base class.
+Number: TypeAlias = Any
 
-# Where weight decay enters the step.
-NEVER, BEFORE, INSIDE, AFTER = range(4)
+_Tensor = TypeVar("_Tensor")
+_Other = TypeVar("_Other")
 
 
-class Ops(NamedTuple):
-    """What operators cannot say, as each executor spells it."""
+class Average(enum.IntEnum):
+    """Three ways to write the same moving average. Each rounds differently."""
 
-    sqrt: Callable[[Number], Number]
-    guard: Callable[[Number], Number]  # makes a product round on its own: no FMA, no regrouping
-    maximum: Callable[[Number, Number], Number]
-    minimum: Callable[[Number, Number], Number]
-
-
-def unguarded(product: Number) -> Number:
-    """The guard of an executor that rounds every operation on its own anyway."""
-    return product
+    ADD_GAP = enum.auto()  # m + (g - m) * (1 - beta)
+    WEIGHTED_SUM = enum.auto()  # m * beta + g * (1 - beta)
+    SHRINK_THEN_ADD = enum.auto()  # (m - m * (1 - beta)) + g * (1 - beta)
 
 
-class Form(NamedTuple):
+class Decay(enum.IntEnum):
+    """Where weight decay enters the step."""
+
+    NONE = enum.auto()
+    BEFORE_STEP = enum.auto()
+    IN_UPDATE = enum.auto()
+    AFTER_STEP = enum.auto()
+
+
+class Options(NamedTuple):
     """The choices that are fixed when the rule is compiled or traced."""
 
-    average: int = GAP
-    decay: int = NEVER
+    average: Average = Average.ADD_GAP
+    decay: Decay = Decay.NONE
     nesterov: bool = False
     amsgrad: bool = False
-    clamps: bool = False
-    scales: bool = False
-    present: bool = True  # False for the rows that a sparse gradient leaves out
+    clips_by_value: bool = False
+    scales_gradient: bool = False  # for norm clipping, and for torch's `maximize`
+    has_gradient: bool = True  # False for the rows that a sparse gradient leaves out
 
 
 class Coefficients(NamedTuple):
     """The scalars of one step, in the dtype of the arithmetic."""
 
-    alpha: Number = 0.0  # the learning rate, with the bias correction folded in
+    step_size: Number = 0.0  # the learning rate with the bias correction folded in: TensorFlow's alpha
     beta1: Number = 0.0
     beta2: Number = 0.0
-    gain1: Number = 0.0  # 1 - beta1
-    gain2: Number = 0.0
+    one_minus_beta1: Number = 0.0
+    one_minus_beta2: Number = 0.0
     epsilon: Number = 0.0
-    decay: Number = 0.0
-    decay_rate: Number = 0.0  # the learning rate, or 1 where decay is not scaled by it
-    limit: Number = 0.0  # of clipvalue
+    weight_decay: Number = 0.0
+    decay_scale: Number = 0.0  # the learning rate, or 1 where decay is not scaled by it
+    clipvalue: Number = 0.0
+
+
+class VariableState(NamedTuple, Generic[_Tensor]):
+    """A variable's weights and their moments. Only AMSGrad has `vhat`, the largest v so far."""
+
+    w: _Tensor
+    m: _Tensor
+    v: _Tensor
+    vhat: _Tensor | None = None
+
+    def tensors(self) -> list[_Tensor]:
+        return [tensor for tensor in (self.w, self.m, self.v, self.vhat) if tensor is not None]
+
+    def map(self, function: Callable[[_Tensor], _Other]) -> "VariableState[_Other]":
+        return VariableState(*[function(tensor) for tensor in self.tensors()])
+
+
+class Ops(NamedTuple):
+    """What operators cannot say, as each backend spells it."""
+
+    sqrt: Callable[[Number], Number]
+    guard: Callable[[Number], Number]  # makes a product round on its own: no fused multiply-add, no regrouping
+    maximum: Callable[[Number, Number], Number]
+    minimum: Callable[[Number, Number], Number]
+
+
+def unguarded(product: Number) -> Number:
+    """The guard of a backend that rounds every operation on its own anyway."""
+    return product
 
 
 def update(
-    form: Form, k: Coefficients, ops: Ops, w: Number, m: Number, v: Number, vhat: Number, g: Number
-) -> tuple[Number, Number, Number, Number]:
-    """One step: the new w, m, v and vhat. Only AMSGrad reads `vhat`, only present rows read `g`."""
-    if form.decay == BEFORE:
-        w = decayed(k, ops, w)
+    options: Options, scalars: Coefficients, ops: Ops, state: VariableState[Number], g: Number
+) -> VariableState[Number]:
+    """One step of one variable, with the gradient `g`."""
+    w, m, v, vhat = state
+    if options.decay == Decay.BEFORE_STEP:
+        w = decayed(scalars, ops, w)
 
-    m = average(form, ops, m, g, k.beta1, k.gain1)
-    v = average(form, ops, v, ops.guard(g * g) if form.present else g, k.beta2, k.gain2)
-    if form.amsgrad:
+    g_squared = ops.guard(g * g) if options.has_gradient else g
+    m = moving_average(options, ops, m, g, scalars.beta1, scalars.one_minus_beta1)
+    v = moving_average(options, ops, v, g_squared, scalars.beta2, scalars.one_minus_beta2)
+    if options.amsgrad:
         vhat = ops.maximum(vhat, v)
 
-    if form.present or not form.nesterov:  # TF's Nadam leaves absent rows where they are
-        direction = ops.guard(g * k.gain1) + ops.guard(m * k.beta1) if form.nesterov else m
-        root = ops.sqrt(vhat if form.amsgrad else v) + k.epsilon
-        if form.decay == INSIDE:
-            w = w - ops.guard((direction / root + ops.guard(w * k.decay)) * k.alpha)
+    if options.has_gradient or not options.nesterov:  # TensorFlow's Nadam leaves absent rows where they are
+        direction = m
+        if options.nesterov:
+            direction = ops.guard(g * scalars.one_minus_beta1) + ops.guard(m * scalars.beta1)
+        denominator = ops.sqrt(vhat if options.amsgrad else v) + scalars.epsilon
+        if options.decay == Decay.IN_UPDATE:
+            w = w - ops.guard((direction / denominator + ops.guard(w * scalars.weight_decay)) * scalars.step_size)
         else:
-            w = w - (direction * k.alpha) / root
-    elif form.decay == INSIDE:
-        w = decayed(k, ops, w)
+            w = w - (direction * scalars.step_size) / denominator
+    elif options.decay == Decay.IN_UPDATE:
+        w = decayed(scalars, ops, w)
 
-    if form.decay == AFTER:
-        w = decayed(k, ops, w)
-    return w, m, v, vhat
-
-
-def average(form: Form, ops: Ops, old: Number, new: Number, beta: Number, gain: Number) -> Number:
-    if form.average == GAP:
-        return old + ops.guard((new - old) * gain)
-    kept = ops.guard(old * beta) if form.average == SCALE else old - ops.guard(old * gain)
-    return kept + ops.guard(new * gain) if form.present else kept
+    if options.decay == Decay.AFTER_STEP:
+        w = decayed(scalars, ops, w)
+    return VariableState(w, m, v, vhat)
 
 
-def decayed(k: Coefficients, ops: Ops, w: Number) -> Number:
-    return w - ops.guard(ops.guard(w * k.decay) * k.decay_rate)
+def moving_average(
+    options: Options, ops: Ops, old: Number, new: Number, beta: Number, one_minus_beta: Number
+) -> Number:
+    if options.average == Average.ADD_GAP:
+        return old + ops.guard((new - old) * one_minus_beta)
+    if options.average == Average.WEIGHTED_SUM:
+        kept = ops.guard(old * beta)
+    else:
+        kept = old - ops.guard(old * one_minus_beta)
+    return kept + ops.guard(new * one_minus_beta) if options.has_gradient else kept
 
 
-def clip(form: Form, k: Coefficients, ops: Ops, g: Number, scale: Number) -> Number:
+def decayed(scalars: Coefficients, ops: Ops, w: Number) -> Number:
+    return w - ops.guard(ops.guard(w * scalars.weight_decay) * scalars.decay_scale)
+
+
+def clip(options: Options, scalars: Coefficients, ops: Ops, g: Number, scale: Number) -> Number:
     """The gradient that `update` receives. Sparse slices come here before duplicates are summed."""
-    if form.clamps:
-        g = ops.maximum(ops.minimum(g, k.limit), -k.limit)
-    if form.scales:
+    if options.clips_by_value:
+        g = ops.maximum(ops.minimum(g, scalars.clipvalue), -scalars.clipvalue)
+    if options.scales_gradient:
         g = ops.guard(g * scale)
     return g
 
 
-def norm_scale(ops: Ops, squares: Number, limit: Number) -> Number:
-    """What brings a gradient with this sum of squares within `limit`."""
-    return limit / ops.maximum(ops.sqrt(squares), limit)
-
-
-def global_norm_scale(ops: Ops, squares: Number, limit: Number) -> Number:
-    """As `norm_scale`; but an infinite norm makes every gradient NaN, as it does in TensorFlow."""
-    return norm_scale(ops, squares, limit) + (squares - squares)
-
-
-def norm_scales(ops: Ops, squares: list[Number], each_limit: Number, global_limit: Number) -> list[Number]:
-    """A scale for each sum of squares, under whichever limit is not None."""
-    if global_limit is None:
-        return [norm_scale(ops, each, each_limit) for each in squares]
-    return [global_norm_scale(ops, sum(squares), global_limit)] * len(squares)
-
-
-def step_size(ops: Ops, rate: Number, fill1: Number, fill2: Number, regrouped: bool) -> Number:
-    """Alpha. A fill is 1 - beta ** t: how much of a moment is gradients, not its initial zero."""
+def step_size(ops: Ops, rate: Number, bias_correction1: Number, bias_correction2: Number, regrouped: bool) -> Number:
+    """The learning rate, corrected for moments that started at zero. Each correction is 1 - beta ** t."""
     if regrouped:
-        return ops.guard(rate * (ops.sqrt(fill2) / fill1))
-    return ops.guard(rate * ops.sqrt(fill2)) / fill1
+        return ops.guard(rate * (ops.sqrt(bias_correction2) / bias_correction1))
+    return ops.guard(rate * ops.sqrt(bias_correction2)) / bias_correction1
 
 
-def advance(power: Number, beta: Number) -> Number:
+def next_power(power: Number, beta: Number) -> Number:
     """A power starts at beta and advances after each step, so it reads beta ** (steps + 1)."""
     return power * beta
