@@ -1,0 +1,32 @@
+"""The order of a sparse step, for backends that cannot tell rows apart while they pass over a table."""
+
+from typing import Protocol
+
+from tfadam._rule import Number, Options, VariableState
+from tfadam._settings import Settings
+
+
+class Table(Protocol):
+    """A variable, with a gradient for some of its rows that is already clipped and free of duplicates."""
+
+    def updated_rows(self, options: Options) -> VariableState[Number]:
+        """New values for the gradient's rows. The table stays as it is."""
+
+    def update_as_absent(self, options: Options) -> None:
+        """Update every row in place, with no gradient."""
+
+    def write_rows(self, rows: VariableState[Number]) -> None: ...
+
+
+def update_table(table: Table, settings: Settings) -> None:
+    """Treat all rows as absent, which is one plain pass, and then write the gradient's rows over the result."""
+    rows = table.updated_rows(present_row_options(settings))
+    absent = settings.absent_row_options()
+    if absent is not None:
+        table.update_as_absent(absent)
+    table.write_rows(rows)
+
+
+def present_row_options(settings: Settings) -> Options:
+    """Slices are clipped before their duplicates are summed, so the update does not clip again."""
+    return settings.options(sparse=True)._replace(clips_by_value=False, scales_gradient=False)
