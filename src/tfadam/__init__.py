@@ -7,15 +7,23 @@ Importing this package loads no framework. `tfadam.tensorflow`, `tfadam.torch`, 
 import importlib as _importlib
 import typing as _typing
 
-from tfadam._kernels.threads import get_num_threads, set_num_threads
+from tfadam._cpu.threads import get_num_threads, set_num_threads
 from tfadam._numpy import Adam, IndexedSlices
 from tfadam._state import AdamState
 from tfadam._verify.identify import verify
 
+__version__ = "0.2.0"
 __all__ = ["Adam", "AdamState", "IndexedSlices", "get_num_threads", "set_num_threads", "verify"]
 
+if _typing.TYPE_CHECKING:
+    from tfadam import checkpoint as checkpoint
+    from tfadam import jax as jax
+    from tfadam import keras as keras
+    from tfadam import tensorflow as tensorflow
+    from tfadam import torch as torch
+else:
 
-def __getattr__(name: str) -> _typing.Any:
-    if name in ("checkpoint", "jax", "keras", "tensorflow", "torch"):
-        return _importlib.import_module(f"tfadam.{name}")
-    raise AttributeError(f"module 'tfadam' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name in ("checkpoint", "jax", "keras", "tensorflow", "torch"):
+            return _importlib.import_module(f"tfadam.{name}")
+        raise AttributeError(f"module 'tfadam' has no attribute {name!r}")

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from tfadam._state import Array, listed
+from tfadam import _gradients
+from tfadam._messages import listed
+from tfadam._state import Array
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
@@ -20,92 +22,97 @@ class IndexedSlices:
     indices: npt.ArrayLike
 
 
+Gradient: TypeAlias = npt.ArrayLike | IndexedSlices | None
+
+
+class CheckedSlices(NamedTuple):
+    values: Array
+    indices: Array
+
+
 def named_parameters(params: Mapping[str, Array] | Iterable[Array]) -> dict[str, Array]:
     if isinstance(params, np.ndarray) or not isinstance(params, Iterable):
         raise TypeError(f"params is one {type(params).__name__}. Pass a dict or a list of arrays.")
-    named = dict(params) if isinstance(params, Mapping) else {str(i): p for i, p in enumerate(params)}
+    if isinstance(params, Mapping):
+        named = dict(params)
+    else:
+        named = {str(position): array for position, array in enumerate(params)}
     if not named:
         raise ValueError("params is empty. Pass at least one array.")
     for name, array in named.items():
-        if not isinstance(array, np.ndarray):
-            raise TypeError(
-                f"the parameter {name!r} is a {type(array).__name__}, which cannot be updated in place. "
-                "Pass a NumPy array."
-            )
-        if array.dtype.name not in _DTYPES or not array.dtype.isnative:
-            raise TypeError(
-                f"the parameter {name!r} has dtype {array.dtype}. Convert it to one of {', '.join(_DTYPES)}."
-            )
-        if not array.flags.writeable:
-            raise read_only(name)
-        if array.size and any(size > 1 and not stride for size, stride in zip(array.shape, array.strides)):
-            raise ValueError(f"the parameter {name!r} is broadcast: its elements share memory. Pass a copy.")
+        _check_parameter(name, array)
     return named
+
+
+def _check_parameter(name: str, array: Array) -> None:
+    if not isinstance(array, np.ndarray):
+        raise TypeError(
+            f"the parameter {name!r} is a {type(array).__name__}, which cannot be updated in place. Pass a NumPy array."
+        )
+    if array.dtype.name not in _DTYPES or not array.dtype.isnative:
+        raise TypeError(f"the parameter {name!r} has dtype {array.dtype}. Convert it to one of {', '.join(_DTYPES)}.")
+    if not array.flags.writeable:
+        raise read_only(name)
+    if array.size and any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides)):
+        raise ValueError(f"the parameter {name!r} is broadcast: its elements share memory. Pass a copy.")
 
 
 def read_only(name: str) -> ValueError:
     return ValueError(f"the parameter {name!r} is read-only. Pass a writable array. Nothing was updated.")
 
 
-def in_order(grads: Any, params: Mapping[str, Array]) -> list[Any]:
+def in_order(grads: Mapping[str, Gradient] | Iterable[Gradient], params: Mapping[str, Array]) -> list[Gradient]:
     if isinstance(grads, Mapping):
         if grads.keys() != params.keys():
-            unknown = [name for name in grads if name not in params]
-            missing = [name for name in params if name not in grads]
-            problems = [f"there is no parameter named {listed(unknown)}"] * bool(unknown)
-            problems += [f"there is no gradient for {listed(missing)} (pass None to skip)"] * bool(missing)
-            raise ValueError(f"{'; '.join(problems)}. Nothing was updated.")
+            raise _wrong_names(grads, params)
         return [grads[name] for name in params]
     if isinstance(grads, np.ndarray) or not isinstance(grads, Iterable):
         raise TypeError(f"grads is one {type(grads).__name__}. Pass a dict or a list, shaped like params.")
-    if len(grads := list(grads)) != len(params):
+    ordered = list(grads)
+    if len(ordered) != len(params):
         raise ValueError(
-            f"there are {len(grads)} gradients for {len(params)} parameters (pass None to skip). Nothing was updated."
+            f"there are {len(ordered)} gradients for {len(params)} parameters (pass None to skip). Nothing was updated."
         )
-    return grads
+    return ordered
 
 
-def checked_dense(name: str, gradient: Any, variable: Array) -> Array:
-    gradient = _values(name, gradient, variable)
-    if gradient.shape != variable.shape:
-        raise ValueError(
-            f"the gradient of {name!r} has shape {gradient.shape}, but the variable has shape "
-            f"{variable.shape}. Nothing was updated."
-        )
-    return gradient
+def _wrong_names(grads: Mapping[str, Gradient], params: Mapping[str, Array]) -> ValueError:
+    problems = []
+    if unknown := [name for name in grads if name not in params]:
+        problems.append(f"there is no parameter named {listed(unknown)}")
+    if missing := [name for name in params if name not in grads]:
+        problems.append(f"there is no gradient for {listed(missing)} (pass None to skip)")
+    return ValueError(f"{'; '.join(problems)}. Nothing was updated.")
 
 
-def checked_sparse(name: str, gradient: IndexedSlices, variable: Array) -> tuple[Array, Array]:
-    values, indices = _values(name, gradient.values, variable), np.asarray(gradient.indices)
+def checked_dense(name: str, gradient: npt.ArrayLike, variable: Array) -> Array:
+    array = _as_array(name, gradient, variable)
+    _gradients.check_dense_shape(name, array.shape, variable.shape)
+    return array
+
+
+def checked_sparse(name: str, gradient: IndexedSlices, variable: Array) -> CheckedSlices:
+    values = _as_array(name, gradient.values, variable)
+    indices = np.asarray(gradient.indices)
     if indices.size and indices.dtype.kind not in "iu":
         raise TypeError(f"the indices of {name!r} have dtype {indices.dtype}, but must be integers.")
-    if indices.size == values.size == 0:
+    if indices.size == 0 and values.size == 0:  # an empty list has lost the shape of a row
         values = values.reshape(0, *variable.shape[1:])
-    if indices.ndim != 1 or variable.ndim == 0 or values.shape != (len(indices), *variable.shape[1:]):
-        raise ValueError(
-            f"the gradient of {name!r} has values of shape {values.shape} at indices of shape "
-            f"{indices.shape}, but the variable has shape {variable.shape}. Pass a vector of indices and "
-            "one row for each. Nothing was updated."
-        )
-    if (outside := (indices < 0) | (indices >= len(variable))).any():
-        raise ValueError(
-            f"the gradient of {name!r} has index {indices[outside][0]}, but the variable has "
-            f"{len(variable)} rows. Nothing was updated."
-        )
-    return values, indices.astype(np.int64)
+    _gradients.check_sparse_shapes(name, values.shape, indices.shape, variable.shape)
+    _gradients.check_indices(name, indices, rows=len(variable))
+    return CheckedSlices(values, indices.astype(np.int64))
 
 
-def _values(name: str, gradient: Any, variable: Array) -> Array:
+def _as_array(name: str, gradient: npt.ArrayLike, variable: Array) -> Array:
+    """Python's numbers take the variable's dtype. An array must have it already."""
     try:
         array = np.asarray(gradient)
     except (TypeError, ValueError) as error:
         raise TypeError(f"the gradient of {name!r} is not an array: {error}") from None
-    is_plain_python = type(gradient) in (list, tuple, float, int, complex)
-    if is_plain_python and array.dtype.kind in "fi" + variable.dtype.kind.replace("V", ""):
-        return array.astype(variable.dtype)
+    if type(gradient) in (list, tuple, float, int, complex):
+        is_real = array.dtype.kind in "fi"
+        if is_real or (np.iscomplexobj(array) and np.iscomplexobj(variable)):
+            return array.astype(variable.dtype)
     if array.dtype != variable.dtype:
-        raise TypeError(
-            f"the gradient of {name!r} has dtype {array.dtype}, but the variable has dtype "
-            f"{variable.dtype}. Convert it with astype. Nothing was updated."
-        )
+        raise _gradients.wrong_dtype(name, array.dtype, variable.dtype, converter="astype")
     return array

@@ -2,16 +2,32 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tfadam import _state
+from tfadam._clock import Clock
+from tfadam._messages import listed
 from tfadam._numpy import gradients
-from tfadam._state import AdamState, Array, Clock, checked_moments, listed, moment_dtype
-from tfadam._variants import Schedule, Settings
+from tfadam._numpy.gradients import Gradient
+from tfadam._rule import VariableState
+from tfadam._settings import Schedule, Settings
+from tfadam._state import AdamState, Array, MomentSpec
+from tfadam._variants import VariantName
 
 if TYPE_CHECKING:
-    from tfadam._numpy.layout import Layout
+    from tfadam._numpy.stepper import Stepper
+
+
+class _Pickled(NamedTuple):
+    """All that an optimizer is made from. Pickles hold it as a plain tuple, so the order is a stored format."""
+
+    params: dict[str, Array]
+    moments: dict[str, list[Array]]  # m, v and perhaps vhat
+    settings: Settings
+    excluded_from_decay: frozenset[str]
+    clock: Clock
 
 
 class Adam:
@@ -44,10 +60,18 @@ class Adam:
     """
 
     # With slots, `optimizer.learning_rate = ...` is an error rather than silently ignored.
-    __slots__ = ("__weakref__", "_clock", "_layout", "_lock", "_moments", "_params", "_settings", "_undecayed")
+    __slots__ = (
+        "__weakref__",
+        "_clock",
+        "_excluded_from_decay",
+        "_lock",
+        "_moments",
+        "_params",
+        "_settings",
+        "_stepper",
+    )
     _clock: Clock
-    _layout: "Layout"
-    _lock: threading.RLock
+    _stepper: "Stepper"
 
     def __init__(
         self,
@@ -57,7 +81,7 @@ class Adam:
         beta2: float = 0.999,
         epsilon: float | None = None,
         *,
-        variant: str = "tf1",
+        variant: VariantName = "tf1",
         weight_decay: float | Schedule = 0.0,
         exclude_from_weight_decay: Iterable[str] = (),
         lazy: bool = False,
@@ -67,74 +91,92 @@ class Adam:
         clipnorm: float | None = None,
         global_clipnorm: float | None = None,
     ) -> None:
-        settings = Settings(
-            learning_rate, beta1, beta2, epsilon, weight_decay, variant,
-            lazy, nesterov, amsgrad, clipvalue, clipnorm, global_clipnorm,
-        ).checked()  # fmt: skip
+        settings = Settings.from_arguments(locals()).checked()
         named = gradients.named_parameters(params)
-        excluded = exclude_from_weight_decay
-        undecayed = [excluded] if isinstance(excluded, str) else list(excluded)
-        if unknown := [name for name in undecayed if name not in named]:
-            raise ValueError(
-                f"exclude_from_weight_decay has {listed(unknown)}, but takes whole names of parameters: "
-                f"{listed(list(named))}."
-            )
+        excluded = _checked_exclusions(exclude_from_weight_decay, named)
         # An array that is listed twice has one set of moments and is updated twice, as in TensorFlow.
-        zeros = {id(w): [_zeros_like(w) for _ in range(3 if amsgrad else 2)] for w in named.values()}
-        moments = {name: zeros[id(w)] for name, w in named.items()}
-        clock = Clock.after(0, settings.beta1, settings.beta2)
-        self.__setstate__((named, moments, settings, frozenset(undecayed), clock))
+        zeros = {id(w): [_zeros_like(w) for _ in _state.slot_names(amsgrad)] for w in named.values()}
+        self._set_up(
+            _Pickled(
+                params=named,
+                moments={name: zeros[id(w)] for name, w in named.items()},
+                settings=settings,
+                excluded_from_decay=excluded,
+                clock=Clock.after(0, settings),
+            )
+        )
 
-    def step(self, grads: Mapping[str, Any] | Iterable[Any]) -> None:
+    def _set_up(self, parts: _Pickled) -> None:
+        from tfadam._numpy.stepper import Stepper  # loads Numba
+
+        self._params = parts.params
+        self._moments = parts.moments
+        self._settings = parts.settings
+        self._excluded_from_decay = parts.excluded_from_decay
+        self._clock = parts.clock
+        self._stepper = Stepper(self._states(), parts.excluded_from_decay)
+        self._lock = threading.RLock()
+
+    def step(self, grads: Mapping[str, Gradient] | Iterable[Gradient]) -> None:
         """Take one step. `grads` is shaped like `params`; each is an array, `IndexedSlices` or None.
 
         Every gradient is checked before anything is written, and none is altered.
         """
         with self._lock:
             settings = self._settings.at(self._clock.step)
-            self._layout.step(gradients.in_order(grads, self._params), settings, self._clock)
+            self._stepper.step(gradients.in_order(grads, self._params), settings, self._clock)
             self._clock = self._clock.advanced(settings)
 
     def export_state(self) -> AdamState:
         """A copy of the state, which every front end can import."""
         with self._lock:
-            m, v, *vhat = (
-                {name: moments[slot].copy() for name, moments in self._moments.items()}
-                for slot in range(3 if self._settings.amsgrad else 2)
-            )
-            return AdamState(m, v, **self._clock._asdict(), vhat=vhat[0] if vhat else None)
+            states = self._states()
+            slots = {
+                slot: {name: getattr(state, slot).copy() for name, state in states.items()}
+                for slot in _state.slot_names(self._settings.amsgrad)
+            }
+            return _state.state_from(slots, self._clock, self._settings.variant)
 
     def import_state(self, state: AdamState) -> None:
         """Continue from `state`, which must have the names and shapes of the parameters."""
-        variables = {name: (m.shape, m.dtype) for name, (m, *_) in self._moments.items()}
-        imported = checked_moments(state, variables, self._settings.amsgrad)
+        own = self._states()
+        specs = {name: MomentSpec(each.m.shape, each.m.dtype) for name, each in own.items()}
+        imported = _state.checked_moments(state, specs, self._settings.amsgrad)
         with self._lock:
-            self._clock = Clock.of(state, self._settings)
-            for name, moments in self._moments.items():
-                for moment, value in zip(moments, imported[name]):
-                    moment[...] = value
+            self._clock = _state.checked_clock(state, self._settings)
+            for slot, moments in imported.items():
+                for name, moment in moments.items():
+                    np.copyto(getattr(own[name], slot), moment)
 
     def reset(self) -> None:
         """Forget all earlier steps. The weights stay as they are."""
         with self._lock:
-            self._clock = Clock.after(0, self._settings.beta1, self._settings.beta2)
+            self._clock = Clock.after(0, self._settings)
             for moments in self._moments.values():
                 for moment in moments:
                     moment.fill(0)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._params, self._moments, self._settings, self._undecayed, self._clock
+    def _states(self) -> dict[str, VariableState[Array]]:
+        return {name: VariableState(w, *self._moments[name]) for name, w in self._params.items()}
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        from tfadam._numpy.layout import Layout  # loads Numba
+    def __getstate__(self) -> tuple[object, ...]:
+        return tuple(_Pickled(self._params, self._moments, self._settings, self._excluded_from_decay, self._clock))
 
-        self._params, self._moments, self._settings, self._undecayed, self._clock = state
-        self._layout = Layout(self._params, self._moments, self._undecayed)
-        self._lock = threading.RLock()
+    def __setstate__(self, state: tuple[object, ...]) -> None:
+        self._set_up(_Pickled._make(state))
+
+
+def _checked_exclusions(given: Iterable[str], params: Mapping[str, Array]) -> frozenset[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    if unknown := [name for name in names if name not in params]:
+        raise ValueError(
+            f"exclude_from_weight_decay has {listed(unknown)}, but takes whole names of parameters: {listed(params)}."
+        )
+    return frozenset(names)
 
 
 def _zeros_like(weights: Array) -> Array:
     """A moment in the layout of its weights. Unlike `np.zeros_like`, it takes memory only as it is used."""
-    axes = np.argsort([-abs(stride) for stride in weights.strides], kind="stable")
-    zeros = np.zeros([weights.shape[axis] for axis in axes], moment_dtype(weights.dtype))
-    return zeros.transpose(np.argsort(axes))
+    outermost_first = np.argsort([-abs(stride) for stride in weights.strides], kind="stable")
+    zeros = np.zeros([weights.shape[axis] for axis in outermost_first], _state.moment_dtype(weights.dtype))
+    return zeros.transpose(np.argsort(outermost_first))

@@ -1,0 +1,69 @@
+"""From a loop over part of one segment to a kernel that works through a whole job, compiled and cached."""
+
+import ctypes
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import TypeAlias
+
+import numba
+from numba import types
+from numba.core.ccallback import CFunc
+
+from tfadam import _rule
+from tfadam._cpu.intrinsics import TENSORFLOW_MODE, claim_chunk, header_at, segment_at, swap_float_mode
+from tfadam._cpu.job import CHUNK_SIZE, Kernel
+
+# It takes the address of the job's header, a segment, and the start and stop of the elements to do in that segment.
+Loop: TypeAlias = Callable[[int, types.Record, int, int], None]
+
+_loop: Loop  # each kernel has its own
+_in_use: list[CFunc] = []  # machine code lives only as long as its Python object
+
+
+def _work_through(job: int) -> None:
+    """Run the loop on every chunk that this thread can claim. A chunk may span several segments."""
+    callers_mode = swap_float_mode(TENSORFLOW_MODE)
+    header = header_at(job, 0)
+    chunk_start = claim_chunk(job)
+    segment_start = 0
+    for index in range(header.segment_count):
+        segment = segment_at(header.segments, index)
+        segment_end = segment_start + segment.length
+        while chunk_start < segment_end:
+            chunk_end = chunk_start + CHUNK_SIZE
+            start = max(chunk_start, segment_start) - segment_start
+            stop = min(chunk_end, segment_end) - segment_start
+            _loop(job, segment, start, stop)  # noqa: F821
+            if chunk_end > segment_end:
+                break
+            chunk_start = claim_chunk(job)
+        segment_start = segment_end
+    swap_float_mode(callers_mode)
+
+
+def compile_kernel(loop: Loop, name: str, specialised_for: object) -> Kernel:
+    """`specialised_for` is all that the loop closes over. It tells kernels of one name apart in the cache."""
+    # The loop goes in as a global: Numba would put a closure's pickle, which varies, in its cache key.
+    function = FunctionType(_work_through.__code__, globals() | {"_loop": loop})
+    # Numba files code under the function's name, and would not notice a change to the functions that it calls.
+    digest = hashlib.sha256(repr(specialised_for).encode() + _source_code()).hexdigest()
+    function.__qualname__ = f"{name}_{digest[:16]}"
+    compiled = _compiled(function)
+    _in_use.append(compiled)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
+
+
+def _compiled(function: FunctionType) -> CFunc:
+    try:
+        return numba.cfunc("void(int64)", cache=True)(function)
+    except (RuntimeError, OSError):  # there is nowhere to write the cache
+        return numba.cfunc("void(int64)")(function)
+
+
+@functools.cache
+def _source_code() -> bytes:
+    files = [Path(_rule.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    return b"".join(file.read_bytes() for file in files)

@@ -1,0 +1,191 @@
+"""What the loops need and Numba lacks: raw memory, 16-bit floats, an atomic, the flush mode.
+
+Numba calls an intrinsic with the types of its arguments. It returns its signature, and a function that emits LLVM code.
+"""
+
+import platform
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing.templates import Signature
+from numba.extending import intrinsic
+
+from tfadam._cpu import job
+from tfadam._rule import Coefficients, Number
+from tfadam._state import DType
+
+_Emit = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
+_Definition = tuple[Signature, _Emit]
+
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_BYTE = ir.IntType(8)
+_INT16 = ir.IntType(16)
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
+_FLOAT = ir.FloatType()
+_DOUBLE = ir.DoubleType()
+
+
+def arithmetic_type(dtype: str) -> types.Float:
+    return types.float64 if dtype == "float64" else types.float32
+
+
+def _defined(signature: Signature, emit: Callable[..., ir.Value]) -> _Definition:
+    """`emit` takes Numba's context, the builder, and then the intrinsic's own arguments."""
+    return signature, lambda context, builder, _, arguments: emit(context, builder, *arguments)
+
+
+def _unchanged(context: BaseContext, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return value
+
+
+def _widen_float16(context: BaseContext, builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    return builder.fpext(builder.bitcast(bits, ir.HalfType()), _FLOAT)
+
+
+def _round_to_float16(context: BaseContext, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _INT16)
+
+
+def _widen_bfloat16(context: BaseContext, builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.shl(builder.zext(bits, _INT32), _INT32(16)), _FLOAT)
+
+
+def _round_to_bfloat16(context: BaseContext, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    bits = builder.bitcast(value, _INT32)
+    is_odd = builder.and_(builder.lshr(bits, _INT32(16)), _INT32(1))
+    nearest_even = builder.lshr(builder.add(bits, builder.add(is_odd, _INT32(0x7FFF))), _INT32(16))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.trunc(builder.select(is_nan, _INT32(0x7FC0), nearest_even), _INT16)
+
+
+class _Storage(NamedTuple):
+    """How a dtype lies in memory, and how it converts to and from the type that is computed with."""
+
+    element: ir.Type
+    widen: Callable[[BaseContext, ir.IRBuilder, ir.Value], ir.Value] = _unchanged
+    narrow: Callable[[BaseContext, ir.IRBuilder, ir.Value], ir.Value] = _unchanged
+
+
+_STORAGE = {
+    "float64": _Storage(_DOUBLE),
+    "float32": _Storage(_FLOAT),
+    "float16": _Storage(_INT16, widen=_widen_float16, narrow=_round_to_float16),
+    "bfloat16": _Storage(_INT16, widen=_widen_bfloat16, narrow=_round_to_bfloat16),
+}
+
+
+def _pointer_to(builder: ir.IRBuilder, element: ir.Type, address: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.gep(builder.inttoptr(address, element.as_pointer()), [index], inbounds=True)
+
+
+def loader(dtype: str) -> Callable[[int, int], Number]:
+    """`load(address, index)` for an array of `dtype`."""
+    storage = _STORAGE[dtype]
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
+        stored = builder.load(_pointer_to(builder, storage.element, address, index), align=1)
+        return storage.widen(context, builder, stored)
+
+    @intrinsic
+    def load(typing_context: object, address: types.Type, index: types.Type) -> _Definition:
+        return _defined(arithmetic_type(dtype)(types.int64, types.int64), emit)
+
+    return load
+
+
+def storer(dtype: str) -> Callable[[int, int, Number], None]:
+    """`store(address, index, value)` for an array of `dtype`."""
+    storage = _STORAGE[dtype]
+
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, address: ir.Value, index: ir.Value, value: ir.Value
+    ) -> ir.Value:
+        pointer = _pointer_to(builder, storage.element, address, index)
+        builder.store(storage.narrow(context, builder, value), pointer, align=1)
+        return context.get_dummy_value()
+
+    @intrinsic
+    def store(typing_context: object, address: types.Type, index: types.Type, value: types.Type) -> _Definition:
+        return _defined(types.none(types.int64, types.int64, arithmetic_type(dtype)), emit)
+
+    return store
+
+
+def _record_reader(dtype: DType) -> Callable[[int, int], types.Record]:
+    """`read(address, index)` for an array of records. The result has the fields as attributes."""
+    record = numba.from_dtype(dtype)
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
+        start = builder.add(address, builder.mul(index, _INT64(dtype.itemsize)))
+        return builder.inttoptr(start, context.get_value_type(record))
+
+    @intrinsic
+    def read(typing_context: object, address: types.Type, index: types.Type) -> _Definition:
+        return _defined(record(types.int64, types.int64), emit)
+
+    return read
+
+
+header_at = _record_reader(job.HEADER)
+segment_at = _record_reader(job.SEGMENT)
+
+
+def _field_address(builder: ir.IRBuilder, header: ir.Value, field: str) -> ir.Value:
+    return builder.add(header, _INT64(numba.from_dtype(job.HEADER).offset(field)))
+
+
+def coefficients_loader(dtype: str) -> Callable[[int], Coefficients]:
+    """`load(header)` gives a job's coefficients, in the type that `dtype` is computed with."""
+    number = arithmetic_type(dtype)
+    count = len(Coefficients._fields)
+    result = types.NamedUniTuple(number, count, Coefficients)
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, header: ir.Value) -> ir.Value:
+        first = _field_address(builder, header, "coefficients")
+        stored = [builder.load(_pointer_to(builder, _DOUBLE, first, _INT64(index))) for index in range(count)]
+        return context.make_tuple(builder, result, [context.cast(builder, x, types.float64, number) for x in stored])
+
+    @intrinsic
+    def load(typing_context: object, header: types.Type) -> _Definition:
+        return _defined(result(types.int64), emit)
+
+    return load
+
+
+@intrinsic
+def claim_chunk(typing_context: object, header: types.Type) -> _Definition:
+    """Reserve the job's next chunk for this thread, and return the number of its first element."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, header: ir.Value) -> ir.Value:
+        counter = builder.inttoptr(_field_address(builder, header, "next_chunk"), _INT64.as_pointer())
+        return builder.atomic_rmw("add", counter, _INT64(job.CHUNK_SIZE), "monotonic")
+
+    return _defined(types.int64(types.int64), emit)
+
+
+# Round to nearest, no traps, subnormal inputs and results read as zero: as in TensorFlow's kernels.
+TENSORFLOW_MODE = 0x9FC0
+
+
+def _swap_mxcsr(context: BaseContext, builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
+    def call(name: str, cell: ir.Value) -> None:
+        takes_pointer = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer()])
+        function = cgutils.get_or_insert_function(builder.module, takes_pointer, name)
+        builder.call(function, [builder.bitcast(cell, _BYTE.as_pointer())])
+
+    old = cgutils.alloca_once(builder, _INT32)
+    call("llvm.x86.sse.stmxcsr", old)
+    call("llvm.x86.sse.ldmxcsr", cgutils.alloca_once_value(builder, mode))
+    return builder.load(old)
+
+
+@intrinsic
+def swap_float_mode(typing_context: object, mode: types.Type) -> _Definition:
+    """Set this thread's floating-point mode and return the old one. Off x86-64, do nothing."""
+    return _defined(types.int32(types.int32), _swap_mxcsr if _IS_X86 else _unchanged)
