@@ -1,0 +1,95 @@
+"""All that tfadam uses of torch and that torch does not document. A new torch can break only this module."""
+
+import ctypes
+import os
+import traceback
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from tfadam._cpu.threads import ThreadPool
+
+# Each applies one operation to a list of tensors.
+foreach_add = torch._foreach_add
+foreach_sub = torch._foreach_sub
+foreach_mul = torch._foreach_mul
+foreach_div = torch._foreach_div
+foreach_sqrt = torch._foreach_sqrt
+foreach_maximum = torch._foreach_maximum
+foreach_minimum = torch._foreach_minimum
+foreach_norm = torch._foreach_norm
+foreach_copy_ = torch._foreach_copy_
+
+
+def sparse_values(gradient: Tensor) -> Tensor:
+    """Without coalescing, which would add duplicates in another order than TensorFlow's."""
+    return gradient._values()
+
+
+def sparse_indices(gradient: Tensor) -> Tensor:
+    return gradient._indices()
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Autograd's ZeroTensor, the gradient of such functions as `torch.sgn`, has no memory at all."""
+    return tensor._is_zerotensor()
+
+
+def has_own_storage(tensor: Tensor) -> bool:
+    """False for the wrappers of `torch.func` and of functionalization, and on lazy devices."""
+    return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+
+
+def overrides_operations(tensor: Tensor) -> bool:
+    """Whether a subclass gives operations a meaning of its own, which its memory need not show."""
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return True
+    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+    return owner is not Tensor and kind.__torch_function__ is not torch.nn.Parameter.__torch_function__
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A function that tells whether its arguments have the types, devices, dtypes, shapes and strides of these.
+
+    It is torch.compile's own check, and takes one call for all tensors.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_checkpoint_probe() -> bool:
+    """Distributed checkpointing takes a dummy step, to see the shape of an optimizer's state."""
+    return _is_called_from("_init_optim_state")
+
+
+def is_built_by_zero_redundancy_optimizer() -> bool:
+    return _is_called_from("_init_local_optimizer")
+
+
+def _is_called_from(function: str) -> bool:
+    """torch's distributed wrappers tell an optimizer nothing about themselves."""
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
+
+
+_run_on_openmp_threads = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_FIRST_PROCESS = os.getpid()
+
+
+class _TorchThreads(ThreadPool):
+    """torch's OpenMP threads spin between operations. A second pool would have to fight them for the CPUs."""
+
+    elements_per_thread = 1 << 15 if _run_on_openmp_threads else ThreadPool.elements_per_thread
+
+    def size(self) -> int:
+        return torch.get_num_threads()
+
+    def run(self, kernel: Callable[[ctypes.c_void_p], None], job: ctypes.c_void_p, threads: int) -> None:
+        if _run_on_openmp_threads is None or os.getpid() != _FIRST_PROCESS:  # OpenMP hangs in a forked child
+            super().run(kernel, job, threads)
+        else:
+            _run_on_openmp_threads(kernel, job, self.size(), 0)  # asking for fewer would end the other threads
+
+
+THREADS = _TorchThreads()

@@ -1,0 +1,264 @@
+"""Sorting variables into tasks: each takes the fastest way that its device and its memory allow."""
+
+import enum
+import importlib.util
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from tfadam._backends.torch import arithmetic, compat, operations, tensors
+from tfadam._clock import Clock
+from tfadam._cpu import memory
+from tfadam._cpu.dense import ContiguousBatch, StridedVariable
+from tfadam._cpu.sparse import SparseVariable
+from tfadam._rule import Number, VariableState
+from tfadam._settings import Settings
+
+
+class Path(enum.Enum):
+    """What the caller asks for."""
+
+    DEFAULT = enum.auto()
+    OPERATIONS = enum.auto()
+    TRITON = enum.auto()
+
+
+class Work(Protocol):
+    """The update of one or several variables. `scale` is one number, or a vector with one for each variable."""
+
+    def sums_of_squares(self, settings: Settings) -> Number: ...
+
+    def apply(self, settings: Settings, clock: Clock, scale: Number) -> None: ...
+
+
+class Task(NamedTuple):
+    work: Work
+    members: list[int]  # the positions of its variables among those that were sorted
+
+    def sums_of_squares(self, settings: Settings) -> Tensor:
+        return torch.as_tensor(self.work.sums_of_squares(settings))
+
+    def apply(self, settings: Settings, clock: Clock, scale: float | Tensor) -> None:
+        if not isinstance(self.work, _CPU_KERNEL_WORK):
+            with torch.no_grad():
+                self.work.apply(settings, clock, scale)
+            return
+        if isinstance(settings.learning_rate, Tensor):
+            settings = settings._replace(learning_rate=arithmetic.on_host(settings.learning_rate.reshape(())))
+        self.work.apply(settings, clock, scale if isinstance(scale, float) else scale.cpu().numpy())
+
+
+_CPU_KERNEL_WORK = (ContiguousBatch, StridedVariable, SparseVariable)
+
+
+def apply(tasks: Sequence[Task], settings: Settings, clock: Clock, norm_scales: Tensor | None) -> None:
+    """`norm_scales` is one factor for all gradients, or a vector with one for each."""
+    sign = -1.0 if settings.maximize else 1.0
+    for task in tasks:
+        task.apply(settings, clock, sign if norm_scales is None else sign * _scales_of(task, norm_scales))
+
+
+def _scales_of(task: Task, scales: Tensor) -> Tensor:
+    if scales.ndim == 0 or len(task.members) == len(scales):
+        return scales
+    return torch.stack([scales[member] for member in task.members])  # indexing with a list would copy it, and wait
+
+
+class _Variable(NamedTuple):
+    """This process's part of a variable and of its gradient, in real numbers."""
+
+    state: VariableState[Tensor]
+    gradient: Tensor  # if it is sparse, its values
+    indices: Tensor | None
+    is_plain_memory: bool
+    gradient_is_a_copy: bool
+
+    def is_contiguous(self) -> bool:
+        """Whether all its tensors fill blocks of memory in the same order."""
+        w = self.state.w
+        others = (*self.state.tensors(), self.gradient)
+        return tensors.is_compact(w) and all(tensors.have_same_order(w, other) for other in others)
+
+
+_MakeWork: TypeAlias = Callable[[list[_Variable]], Work]
+
+
+class _BatchKey(NamedTuple):
+    """What the variables of one task have in common."""
+
+    make_work: _MakeWork
+    device: torch.device
+    dtype: torch.dtype
+    gradient_dtype: torch.dtype
+    only_member: int | None
+
+
+@torch.no_grad()
+def sort(states: Sequence[VariableState[Tensor]], gradients: Sequence[Tensor], path: Path) -> list[Task]:
+    """Tasks to apply in their order. Weights that share memory are updated in turn, each by a task of its own."""
+    weights = _WeightMemory([state.w for state in states])
+    variables = [_variable(state, gradient, weights) for state, gradient in zip(states, gradients)]
+    batches: dict[_BatchKey, list[int]] = {}
+    for member, variable in enumerate(variables):
+        make_work = _choose(variable, path)
+        is_alone = make_work not in _BATCHED or weights.is_shared(member) or _is_lazy_view(states[member].w)
+        w = variable.state.w
+        key = _BatchKey(make_work, w.device, w.dtype, variable.gradient.dtype, member if is_alone else None)
+        batches.setdefault(key, []).append(member)
+
+    tasks = []
+    for key, members in batches.items():
+        work = key.make_work([variables[member] for member in members])
+        first = members[0]
+        if _is_lazy_view(states[first].w):
+            work = _ThroughCopy(work, view=states[first].w, copy=variables[first].state.w)
+        tasks.append(Task(work, members))
+    return tasks
+
+
+class _WeightMemory:
+    """Where the weights of a step lie."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._identities: list[Hashable] = [id(w) for w in weights]
+        self._times_listed = Counter(self._identities)
+        self._own_spans = [_span_if_known(w) for w in weights]
+        self._spans = memory.Spans([span for span in self._own_spans if span is not None])
+
+    def is_shared(self, member: int) -> bool:
+        span = self._own_spans[member]
+        return self._times_listed[self._identities[member]] > 1 or (span is not None and self._spans.is_shared(span))
+
+    def overlaps(self, tensor: Tensor) -> bool:
+        span = _span_if_known(tensor)
+        return span is not None and self._spans.count_overlapping(span.start, span.end) > 0
+
+
+def _span_if_known(tensor: Tensor) -> memory.Span | None:
+    if tensors.is_distributed(tensor):
+        tensor = tensor.to_local()
+    if not tensor.numel() or not (tensors.is_plain_memory(tensor) or _is_lazy_view(tensor)):
+        return None
+    return tensors.span(tensor)
+
+
+def _is_lazy_view(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _variable(state: VariableState[Tensor], gradient: Tensor, weights: _WeightMemory) -> _Variable:
+    given = compat.sparse_values(gradient) if gradient.is_sparse else gradient
+    values = tensors.resolved(given)
+    if weights.overlaps(values):  # as in a bilinear loss; the step must not change a gradient
+        values = values.clone()
+    local_state = state.map(lambda tensor: tensors.local(tensors.resolved(tensor)))
+    local_values = tensors.local(values)
+    return _Variable(
+        state=local_state,
+        gradient=local_values,
+        indices=compat.sparse_indices(gradient) if gradient.is_sparse else None,
+        is_plain_memory=all(map(tensors.is_plain_memory, (*local_state.tensors(), local_values))),
+        gradient_is_a_copy=values is not given,
+    )
+
+
+def _choose(variable: _Variable, path: Path) -> _MakeWork:
+    w = variable.state.w
+    is_sparse = variable.indices is not None
+    if not w.numel():
+        return _Empty
+    if path is Path.OPERATIONS or not variable.is_plain_memory:
+        return _sparse_operations if is_sparse else _dense_operations
+    # A batch for a kernel holds only addresses, which would not keep a copy alive.
+    is_addressable = not is_sparse and variable.is_contiguous() and not variable.gradient_is_a_copy
+    if path is Path.TRITON and is_addressable and runs_triton(w):
+        return _triton_batch
+    if w.is_cpu:
+        if is_sparse:
+            return _cpu_sparse
+        return _cpu_batch if is_addressable else _cpu_strided
+    return _sparse_operations if is_sparse else _dense_operations
+
+
+def runs_triton(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _cpu_batch(variables: list[_Variable]) -> Work:
+    batch = ContiguousBatch(
+        dtype=tensors.DTYPE_NAMES[variables[0].state.w.dtype],
+        gradient_dtype=tensors.DTYPE_NAMES[variables[0].gradient.dtype],
+        lengths=[variable.gradient.numel() for variable in variables],
+        addresses=[variable.state.map(tensors.address) for variable in variables],
+        pool=compat.THREADS,
+    )
+    batch.set_gradients([tensors.address(variable.gradient) for variable in variables])
+    return batch
+
+
+def _cpu_strided(variables: list[_Variable]) -> Work:
+    (variable,) = variables
+    return StridedVariable(variable.state.map(tensors.as_array), tensors.as_array(variable.gradient), compat.THREADS)
+
+
+def _cpu_sparse(variables: list[_Variable]) -> Work:
+    (variable,) = variables
+    assert variable.indices is not None
+    state = variable.state.map(tensors.as_array)
+    return SparseVariable(state, tensors.as_array(variable.gradient), variable.indices.numpy(), compat.THREADS)
+
+
+def _dense_operations(variables: list[_Variable]) -> Work:
+    return operations.DenseBatch([each.state for each in variables], [each.gradient for each in variables])
+
+
+def _sparse_operations(variables: list[_Variable]) -> Work:
+    (variable,) = variables
+    assert variable.indices is not None
+    return operations.SparseVariable(variable.state, variable.gradient, variable.indices)
+
+
+def _triton_batch(variables: list[_Variable]) -> Work:
+    if importlib.util.find_spec("triton") is None:
+        raise ImportError("fused=True on CUDA needs Triton. Install triton, or leave fused unset.")
+    from tfadam._backends.torch import triton_batch
+
+    return triton_batch.TritonBatch([each.state for each in variables], [each.gradient for each in variables])
+
+
+class _Empty(NamedTuple):
+    """Variables with no elements here. Other processes may hold some, so they keep their place among the norms."""
+
+    variables: list[_Variable]
+
+    def sums_of_squares(self, settings: Settings) -> Tensor:
+        moment = self.variables[0].state.m
+        return torch.zeros(
+            len(self.variables), dtype=torch.float64 if moment.is_cpu else moment.dtype, device=moment.device
+        )
+
+    def apply(self, settings: Settings, clock: Clock, scale: Number) -> None:
+        pass
+
+
+class _ThroughCopy(NamedTuple):
+    """A negated or conjugated view of weights, whose memory holds other numbers than the view stands for."""
+
+    work: Work
+    view: Tensor
+    copy: Tensor
+
+    def sums_of_squares(self, settings: Settings) -> Number:
+        return self.work.sums_of_squares(settings)
+
+    def apply(self, settings: Settings, clock: Clock, scale: Number) -> None:
+        copy = torch.view_as_complex(self.copy) if self.view.is_complex() else self.copy
+        copy.copy_(self.view)
+        Task(self.work, members=[]).apply(settings, clock, scale)
+        self.view.copy_(copy)
+
+
+_BATCHED: tuple[_MakeWork, ...] = (_cpu_batch, _dense_operations, _triton_batch, _Empty)

@@ -1,0 +1,40 @@
+"""Cutting variables into batches of bounded size, so that temporaries stay small whatever the model."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tfadam._cuts import cuts
+from tfadam._rule import VariableState
+
+
+class Piece(NamedTuple):
+    """Views of a part of one variable, or all of it."""
+
+    position: int  # of the variable, among those that were cut
+    state: VariableState[Tensor]
+    gradient: Tensor
+
+
+def batches(
+    states: Sequence[VariableState[Tensor]], gradients: Sequence[Tensor], most_bytes: int
+) -> Iterator[list[Piece]]:
+    """In each batch, one temporary for every piece takes at most `most_bytes` together."""
+    most_elements = most_bytes // states[0].m.element_size()
+    batch: list[Piece] = []
+    elements = 0
+    for position, (state, gradient) in enumerate(zip(states, gradients)):
+        for index in cuts(gradient.shape, most_elements):
+            piece = Piece(position, part(state, index), gradient[index]) if index else Piece(position, state, gradient)
+            if elements + piece.gradient.numel() > most_elements:
+                yield batch
+                batch = []
+                elements = 0
+            batch.append(piece)
+            elements += piece.gradient.numel()
+    yield batch
+
+
+def part(state: VariableState[Tensor], index: tuple[slice, ...]) -> VariableState[Tensor]:
+    return state.map(lambda tensor: tensor[index])
