@@ -1,52 +1,68 @@
 """Creating, checking and copying a parameter's moments."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from tfadam.torch import _tensors
-from tfadam.torch._groups import ParameterError
+from tfadam import _state
+from tfadam._backends.torch import tensors
+from tfadam._rule import VariableState
+from tfadam._state import MomentSpec
 
-KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+ParameterState: TypeAlias = dict[str, Tensor]
+
+KEY_OF_SLOT = {"m": "exp_avg", "v": "exp_avg_sq", "vhat": "max_exp_avg_sq"}  # as in torch's Adam
 
 
-def keys(amsgrad: bool) -> tuple[str, ...]:
-    return KEYS if amsgrad else KEYS[:2]
+def keys(amsgrad: bool) -> list[str]:
+    return [KEY_OF_SLOT[slot] for slot in _state.slot_names(amsgrad)]
 
 
-def dtype_for(param: torch.Tensor) -> torch.dtype:
-    if param.dtype.to_real() not in _tensors.DTYPE_NAMES:
-        raise ParameterError(param, TypeError, f"has dtype {param.dtype}; Adam needs floats of 16 bits or more.")
+def dtype_for(name: str, param: Tensor) -> torch.dtype:
+    if param.dtype.to_real() not in tensors.DTYPE_NAMES:
+        raise TypeError(
+            f"parameter {name!r} has dtype {param.dtype}; Adam needs floats of 16 bits or more. Nothing was changed."
+        )
     return torch.promote_types(param.dtype, torch.float32)
 
 
-def specification(param: torch.Tensor) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    return tuple(param.shape), np.dtype(str(dtype_for(param)).removeprefix("torch."))
+def spec(name: str, param: Tensor) -> MomentSpec:
+    return MomentSpec(tuple(param.shape), np.dtype(str(dtype_for(name, param)).removeprefix("torch.")))
 
 
-def fitted(value: torch.Tensor, param: torch.Tensor, key: str) -> torch.Tensor:
-    """A copy of `value` with the device, layout and sharding of `param`."""
-    if value.shape != param.shape:
-        raise ParameterError(
-            param,
-            ValueError,
-            f"has shape {tuple(param.shape)}, but its {key} has shape {tuple(value.shape)}.",
+def fitted(moment: Tensor, key: str, name: str, param: Tensor) -> Tensor:
+    """A copy of `moment` with the device, layout and sharding of `param`."""
+    if moment.shape != param.shape:
+        raise ValueError(
+            f"parameter {name!r} has shape {tuple(param.shape)}, but its {key} has shape {tuple(moment.shape)}. "
+            "Nothing was changed."
         )
     with torch.no_grad():
-        return torch.empty_like(param, dtype=dtype_for(param)).copy_(_tensors.placed_like(value, param))
+        return _zeros_for(name, param).copy_(tensors.placed_like(moment, param))
 
 
-def ensure(state: dict[str, Any], param: torch.Tensor, amsgrad: bool) -> list[torch.Tensor]:
-    """The moments, new or refitted: wrappers write to the state directly, and models move."""
-    dtype = dtype_for(param)
+def ensure(state: ParameterState, name: str, param: Tensor, amsgrad: bool) -> VariableState[Tensor]:
+    """`param` with its moments, new or refitted: wrappers write to the state directly, and models move."""
     for key in keys(amsgrad):
-        if (moment := state.get(key)) is None:
-            state[key] = torch.zeros_like(param, dtype=dtype)
-        elif (
-            (moment.shape, moment.dtype, moment.device) != (param.shape, dtype, param.device)
-            or getattr(moment, "placements", None) != getattr(param, "placements", None)
-            or (not _tensors.same_order(moment, param) and _tensors.is_compact(param))
-        ):
-            state[key] = fitted(moment, param, key)
-    return [state[key] for key in keys(amsgrad)]
+        if state.get(key) is None:
+            state[key] = _zeros_for(name, param)
+        elif not _fits(state[key], name, param):
+            state[key] = fitted(state[key], key, name, param)
+    return VariableState(param, *[state[key] for key in keys(amsgrad)])
+
+
+def _zeros_for(name: str, param: Tensor) -> Tensor:
+    return tensors.resolved(torch.zeros_like(param, dtype=dtype_for(name, param)))
+
+
+def _fits(moment: Tensor, name: str, param: Tensor) -> bool:
+    return (
+        moment.shape == param.shape
+        and moment.dtype == dtype_for(name, param)
+        and moment.device == param.device
+        and getattr(moment, "placements", None) == getattr(param, "placements", None)
+        and (tensors.have_same_order(moment, param) or not tensors.is_compact(param))
+        and tensors.resolved(moment) is moment
+    )

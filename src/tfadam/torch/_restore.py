@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from tfadam._state import AdamState, Array, listed
-from tfadam.torch import _groups, _moments, _tensors
+from tfadam._backends.torch import tensors as _tensors
+from tfadam._messages import listed
+from tfadam._state import AdamState, Array
+from tfadam.torch import _groups, _moments
 from tfadam.torch._optimizer import Adam
 
 if TYPE_CHECKING:
@@ -71,7 +73,9 @@ def restore(
 
     keys = {id(targets[name]): key for key, name in mapping.items()}
     if optimizer is not None:
-        trained = {name: keys.get(id(param)) for name, (param, _) in optimizer._by_name().items()}
+        trained = {
+            name: keys.get(id(param)) for name, (_, param, _) in _groups.members_by_name(optimizer.param_groups).items()
+        }
         chosen = _choose(ck, states, set(trained.values()), problems)
     if problems:
         raise ValueError("\n- ".join([f"{ck.path} does not fit the model. Nothing was changed.", *problems]))
@@ -96,7 +100,7 @@ def _mapping(
     """The pairs of names that exist on both sides."""
     trained = [key for key in ck.weights if any(key in state.m for state in states)]
     if not isinstance(names, Mapping):
-        stored = ck._source.tensors
+        stored = ck._contents.source.tensors
         names = {
             key: names(key) for key in ck.weights if stored[key].is_float and (stored[key].shape or key in trained)
         }
@@ -174,8 +178,8 @@ def _converted(
         return {
             name: transforms[key](stored[key])
             if (key := keys[name]) in stored
-            else np.zeros(*_moments.specification(param))
-            for name, (param, _) in optimizer._by_name().items()
+            else np.zeros(*_moments.spec(name, param))
+            for name, (_, param, _) in _groups.members_by_name(optimizer.param_groups).items()
         }
 
     vhat = None if state.vhat is None else moments(state.vhat)

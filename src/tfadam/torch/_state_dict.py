@@ -1,57 +1,75 @@
 """Writing state dicts that `weights_only=True` opens, and reading ours and `torch.optim.Adam`'s."""
 
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from tfadam.torch import _groups, _moments
 from tfadam.torch._groups import Group
+from tfadam.torch._moments import ParameterState
 
-FORMAT_KEY, FORMAT = "tfadam_format", 1
+FORMAT_KEY = "tfadam_format"
+FORMAT = 1
+_SCHEDULABLE_KEYS = ("lr", "weight_decay")
 
 
-def storable(value: Any) -> Any:
-    """Schedules are code, so they are left out. A float64 setting stays one as a tensor."""
+def stored_group(group: Group) -> Group:
+    """Schedules are code, so None stands in their place."""
+    stored = {key: _storable(value) for key, value in group.items()}
+    return stored | {key: None for key in _SCHEDULABLE_KEYS if callable(group[key])}
+
+
+def _storable(value: object) -> object:
     if isinstance(value, tuple):
-        return tuple(map(storable, value))
-    if isinstance(value, np.float64):
+        return tuple(map(_storable, value))
+    if isinstance(value, np.float64):  # as a Python float, it would be rounded to float32
         return torch.tensor(value, device="cpu")
     if isinstance(value, (np.generic, np.ndarray)):
         return value.tolist()
     return value
 
 
-def stored_group(group: Group) -> Group:
-    stored = {key: storable(value) for key, value in group.items()}
-    return stored | {key: None for key in ("lr", "weight_decay") if callable(group[key])}
+class Loaded(NamedTuple):
+    without_moments: StateDict  # for torch to load as usual
+    moments: dict[Tensor, ParameterState]  # copies, kept from torch, which would round them to the parameter's dtype
 
 
-def read(saved: dict[str, Any], groups: list[Group]) -> tuple[dict[str, Any], dict[Any, dict[str, Any]]]:
-    """What torch may load as usual; and copies of the moments, which it would round to 16 bits."""
-    sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
-    if sizes != saved_sizes:
+def read(saved: StateDict, own_groups: Sequence[Group]) -> Loaded:
+    own_sizes = [len(group["params"]) for group in own_groups]
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if own_sizes != saved_sizes:
         raise ValueError(
-            f"the state dict has groups of {saved_sizes} parameters, but the optimizer has {sizes}. "
+            f"the state dict has groups of {saved_sizes} parameters, but the optimizer has {own_sizes}. "
             "Build it from the same groups. Nothing was changed."
         )
     torch_steps = max((int(state["step"]) for state in saved["state"].values() if "step" in state), default=0)
-    loaded = [_read_group(stored, own, torch_steps) for stored, own in zip(saved["param_groups"], groups)]
+    groups = [_read_group(stored, own, torch_steps) for stored, own in zip(saved["param_groups"], own_groups)]
 
     moments = {}
-    for group, own in zip(loaded, groups):
-        for key, param in zip(group["params"], own["params"]):
-            if state := saved["state"].get(key):
-                names = _moments.keys(group["amsgrad"])
-                if missing := [name for name in names if name not in state]:
-                    raise _groups.ParameterError(param, ValueError, f"has no {missing[0]} in the state dict.")
-                moments[param] = {name: _moments.fitted(state[name], param, name) for name in names}
+    saved_members = [(key, group) for group in groups for key in group["params"]]
+    for (key, group), own in zip(saved_members, _groups.members(own_groups)):
+        if state := saved["state"].get(key):
+            moments[own.param] = _read_moments(state, own, group["amsgrad"])
+    taken = ("step", *_moments.KEY_OF_SLOT.values())
     rest = {
-        key: {name: value for name, value in state.items() if name not in ("step", *_moments.KEYS)}
+        key: {name: value for name, value in state.items() if name not in taken}
         for key, state in saved["state"].items()
     }
-    return saved | {"state": rest, "param_groups": loaded}, moments
+    return Loaded(saved | {"state": rest, "param_groups": groups}, moments)
+
+
+def _read_moments(saved: ParameterState, member: _groups.Member, amsgrad: bool) -> ParameterState:
+    moments = {}
+    for key in _moments.keys(amsgrad):
+        if key not in saved:
+            raise ValueError(f"parameter {member.name!r} has no {key} in the state dict. Nothing was changed.")
+        moments[key] = _moments.fitted(saved[key], key, member.name, member.param)
+    return moments
 
 
 def _read_group(stored: Group, own: Group, torch_steps: int) -> Group:
@@ -59,20 +77,23 @@ def _read_group(stored: Group, own: Group, torch_steps: int) -> Group:
         raise ValueError(f"the state dict has format {stored[FORMAT_KEY]}, from a newer tfadam. Upgrade tfadam.")
     if "betas" not in stored:
         raise ValueError("the state dict has no betas, so it is not Adam's. Nothing was changed.")
-    # How to compute is this run's choice, not part of the state.
-    group = own | stored | {"fused": own["fused"], "foreach": own["foreach"]}
+    group = own | stored | {key: own[key] for key in _groups.EXECUTION_KEYS}
     if FORMAT_KEY not in stored:
-        group |= _groups.FRESH_CLOCK | {"step": torch_steps, "weight_decay": own["weight_decay"]}
-        if stored.get("weight_decay", 0) != own["weight_decay"]:
-            warnings.warn(
-                f"torch's weight_decay={stored.get('weight_decay', 0)} means something else in tfadam, so this "
-                f"optimizer keeps its own, {own['weight_decay']}. variant='keras' decays as torch's AdamW does.",
-                stacklevel=2,
-            )
-    for key in ("lr", "weight_decay"):
+        _take_over_from_torch(group, own, torch_steps)
+    for key in _SCHEDULABLE_KEYS:
         if group[key] is None:
             if not callable(own[key]):
                 raise ValueError(f"the run had a schedule as its {key}. Build the optimizer with it again.")
             group[key] = own[key]
-    _groups.settings_of(group)
+    _groups.settings_of(group)  # raises if a value is out of range
     return group
+
+
+def _take_over_from_torch(group: Group, own: Group, steps: int) -> None:
+    if group["weight_decay"] != own["weight_decay"]:
+        warnings.warn(
+            f"torch's weight_decay={group['weight_decay']} means something else in tfadam, so this "
+            f"optimizer keeps its own, {own['weight_decay']}. variant='keras' decays as torch's AdamW does.",
+            stacklevel=2,
+        )
+    group.update(_groups.FRESH_CLOCK, step=steps, weight_decay=own["weight_decay"])
