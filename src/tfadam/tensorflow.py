@@ -1,53 +1,68 @@
 """A drop-in replacement for `tf.compat.v1.train.AdamOptimizer`."""
 
-import threading
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from tfadam._kernels import xla
-from tfadam._variants import Settings
+from tfadam import _coefficients, _gradients, _sparse
+from tfadam._backends import tensorflow as backend
+from tfadam._clock import Clock
+from tfadam._rule import Coefficients, VariableState
+from tfadam._settings import Settings
 
 __all__ = ["AdamOptimizer"]
 
-# TensorFlow's hooks come one variable at a time; this carries a step's work from them to `_finish`.
-_step = threading.local()
+_Setting: TypeAlias = float | tf.Tensor | tf.Variable | Callable[[], float | tf.Tensor]
+_Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 
 
 class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
     """`tf.train.AdamOptimizer`, with the same arguments, variables, checkpoints and bits.
 
-    The update is tfadam's rule in TensorFlow ops, fused by XLA. It also takes Keras 3 variables.
+    It also takes Keras 3 variables.
 
     Args:
         lazy: Update only the rows that a sparse gradient names, as `tf.contrib.opt.LazyAdamOptimizer`.
         nesterov: Nesterov momentum, as `tf.contrib.opt.NadamOptimizer`.
         weight_decay: As in `tf.contrib.opt.AdamWOptimizer`: before the step, and not scaled by the
             learning rate. Like the other settings, it may be a number, a tensor or a callable.
+        fused: False computes tfadam's rule in ordinary TensorFlow ops. The default has the same bits and is
+            faster: it gives dense gradients to TensorFlow's own kernel, and the pass over a large table to XLA.
     """
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        epsilon: Any = 1e-8,
+        learning_rate: _Setting = 0.001,
+        beta1: _Setting = 0.9,
+        beta2: _Setting = 0.999,
+        epsilon: _Setting = 1e-8,
         use_locking: bool = False,
         name: str = "Adam",
         use_own_namescope_for_non_slot_vars: bool = False,
         *,
         lazy: bool = False,
         nesterov: bool = False,
-        weight_decay: Any = 0.0,
+        weight_decay: _Setting = 0.0,
+        fused: bool | None = None,
     ) -> None:
-        super().__init__(learning_rate, beta1, beta2, epsilon, use_locking, name, use_own_namescope_for_non_slot_vars)
+        # TensorFlow 2.17 and earlier lack this argument.
+        newer = {"use_own_namescope_for_non_slot_vars": True} if use_own_namescope_for_non_slot_vars else {}
+        super().__init__(learning_rate, beta1, beta2, epsilon, use_locking, name, **newer)
         self._options = Settings(weight_decay=weight_decay, lazy=lazy, nesterov=nesterov).checked(tf.is_tensor)
+        self._may_fuse = fused is None or fused
         self._dtypes_seen: set[tf.DType] = set()
+        self._latest_updates: dict[int, tf.Operation] = {}
 
-    def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> list[Any]:
+    def compute_gradients(
+        self,
+        loss: tf.Tensor | Callable[[], tf.Tensor],
+        var_list: Iterable[tf.Variable] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> list[tuple[_Gradient, tf.Variable]]:
         """As TensorFlow's; `var_list` may also hold Keras 3 variables."""
         given = {id(_unwrapped(variable)): variable for variable in tf.nest.flatten(var_list)}
         pairs = super().compute_gradients(loss, tf.nest.map_structure(_unwrapped, var_list), *args, **kwargs)
@@ -55,141 +70,187 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
 
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[Any],
-        global_step: Any = None,
+        grads_and_vars: Iterable[tuple[_Gradient, tf.Variable]],
+        global_step: tf.Variable | None = None,
         name: str | None = None,
         skip_gradients_aggregation: bool = False,
-    ) -> Any:
+    ) -> tf.Operation:
         """As TensorFlow's, but every gradient is checked before any variable changes."""
         given = list(grads_and_vars)
-        checks: list[Any] = []
-        pairs = [(_checked(g, variable, checks), _unwrapped(variable)) for g, variable in given]
-        with tf.control_dependencies(checks):
+        run_time_checks: list[tf.Operation] = []
+        pairs = [(_checked(g, variable, run_time_checks), _unwrapped(variable)) for g, variable in given]
+        with tf.control_dependencies(run_time_checks):
             applied = super().apply_gradients(pairs, _unwrapped(global_step), name, skip_gradients_aggregation)
         for g, variable in given:
-            if g is not None and _unwrapped(variable) is not variable and variable.constraint is not None:
+            is_keras_variable = _unwrapped(variable) is not variable
+            if g is not None and is_keras_variable and variable.constraint is not None:
                 variable.assign(variable.constraint(variable))
         return applied
 
-    def get_slot(self, var: Any, name: str) -> Any:
+    def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
         """As TensorFlow's; `var` may also be a Keras 3 variable."""
         return super().get_slot(_unwrapped(var), name)
 
-    def _create_or_restore_slot_variable(self, slot_variable_position: Any, slot_name: str, variable: Any) -> Any:
-        return super()._create_or_restore_slot_variable(slot_variable_position, slot_name, _unwrapped(variable))
+    def _create_or_restore_slot_variable(
+        self, slot_variable_position: object, slot_name: str, variable: tf.Variable
+    ) -> None:
+        super()._create_or_restore_slot_variable(slot_variable_position, slot_name, _unwrapped(variable))
 
     def _prepare(self) -> None:
         super()._prepare()
-        decay = self._call_if_callable(self._options.weight_decay)
-        self._weight_decay_t = tf.convert_to_tensor(decay, dtype_hint=tf.float64, name="weight_decay")
-        for name, setting in zip(xla.Scalars._fields, self._setting_tensors()):
-            if setting.shape.rank:
+        decay = 0.0
+        if self._options.decays:
+            decay = self._call_if_callable(self._options.weight_decay)
+            decay = tf.convert_to_tensor(decay, dtype_hint=tf.float64, name="weight_decay")
+        tensors = {
+            "learning_rate": self._lr_t,
+            "beta1": self._beta1_t,
+            "beta2": self._beta2_t,
+            "epsilon": self._epsilon_t,
+            "weight_decay": decay,
+        }
+        for name, setting in tensors.items():
+            if tf.is_tensor(setting) and setting.shape.rank:
                 raise ValueError(f"{name} has shape {setting.shape}, but must be a scalar.")
-        _step.deferred, _step.latest = {}, {}
+        self._decay_of_step = decay
+        self._latest_updates = {}
 
-    def _apply_dense(self, grad: Any, var: Any) -> Any:
-        state = self._state(var)
-        # A constraint follows its own update, and a strategy calls us once for each copy.
-        if var.constraint is None and xla.is_fusable(var) and not tf.distribute.has_strategy():
-            _step.deferred.setdefault(var.device, {})[id(var)] = (state, grad)
-            return tf.no_op()
-        form = self._options.form()
-        return _in_turn([id(var)], lambda: xla.update(form, self._scalars(), state, grad, self._use_locking))
+    # Each hook updates its own variable and returns that update. Subclasses wrap the hooks, and wait for the result.
 
-    _resource_apply_dense = _apply_dense
+    def _apply_dense(self, grad: tf.Tensor, var: tf.Variable) -> tf.Operation:
+        return self._in_turn(var, lambda: self._update_dense(grad, var, is_resource=False))
 
-    def _apply_sparse(self, grad: Any, var: Any) -> Any:
-        forms, state = (self._options.form(sparse=True), self._options.absent_form()), self._state(var)
-        return _in_turn([id(var)], lambda: xla.update_sparse(*forms, self._scalars(), state, grad, self._use_locking))
+    def _resource_apply_dense(self, grad: tf.Tensor, var: tf.Variable) -> tf.Operation:
+        return self._in_turn(var, lambda: self._update_dense(grad, var, is_resource=True))
 
-    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
-        return self._apply_sparse(tf.IndexedSlices(grad, indices), var)
+    def _apply_sparse_shared(
+        self, grad: tf.Tensor, var: tf.Variable, indices: tf.Tensor, scatter_add: object
+    ) -> tf.Operation:
+        return self._in_turn(var, lambda: self._update_sparse(tf.IndexedSlices(grad, indices), var))
 
-    def _finish(self, update_ops: list[Any], name_scope: str) -> Any:
-        for device in list(_step.deferred):
-            self._apply_deferred(device)
-        latest, _step.latest = _step.latest, {}
-        return super()._finish([*update_ops, *dict.fromkeys(latest.values())], name_scope)
+    def _finish(self, update_ops: list[tf.Operation], name_scope: str) -> tf.Operation:
+        self._latest_updates = {}
+        return super()._finish(update_ops, name_scope)
 
-    def _apply_deferred(self, device: str) -> None:
-        batch = _step.deferred.pop(device)
-        with tf.device(device):
-            form, (states, gradients) = self._options.form(), zip(*batch.values())
-            _in_turn(batch, lambda: xla.update_together(form, self._scalars(), states, gradients))
-
-    def _setting_tensors(self) -> tuple[Any, Any, Any, Any, Any]:
-        return self._lr_t, self._beta1_t, self._beta2_t, self._epsilon_t, self._weight_decay_t
-
-    def _scalars(self) -> xla.Scalars:
-        beta1_power, beta2_power = self._get_beta_accumulators()
-        return xla.Scalars(*self._setting_tensors(), beta1_power.read_value(), beta2_power.read_value())
-
-    def _state(self, var: Any) -> tuple[Any, Any, Any]:
-        """The variable and its moments, with no update of theirs still waiting."""
-        if id(var) in _step.deferred.get(var.device, ()):
-            self._apply_deferred(var.device)
+    def _in_turn(self, var: tf.Variable, make_update: Callable[[], tf.Operation]) -> tf.Operation:
+        """A variable that is listed twice is updated twice. A graph must be told the order."""
         if var.dtype not in self._dtypes_seen:
             self._dtypes_seen.add(var.dtype)
             self._warn_of_lost_settings(var.dtype.base_dtype)
-        return var, super().get_slot(var, "m"), super().get_slot(var, "v")
+        earlier = self._latest_updates.get(id(var))
+        if earlier is None or earlier.graph is not tf.compat.v1.get_default_graph():
+            update = make_update()
+        else:
+            with tf.control_dependencies([earlier]):
+                update = make_update()
+        self._latest_updates[id(var)] = update
+        return update
+
+    def _update_dense(self, grad: tf.Tensor, var: tf.Variable, is_resource: bool) -> tf.Operation:
+        # XLA has its own version of TensorFlow's kernel, which rounds differently.
+        if not self._may_fuse or backend.is_being_compiled():
+            options = self._options.options()
+            return backend.update(options, self._coefficients(var), self._state(var), grad, self._use_locking)
+        if not self._options.decays:
+            return self._tensorflows_kernel(grad, var, is_resource)
+        decay = var.read_value() * _cast(self._decay_of_step, var.dtype.base_dtype)
+        with tf.control_dependencies([var.assign_sub(decay, self._use_locking, read_value=False)]):
+            return self._tensorflows_kernel(grad, var, is_resource)
+
+    def _tensorflows_kernel(self, grad: tf.Tensor, var: tf.Variable, is_resource: bool) -> tf.Operation:
+        state = self._state(var)
+        if is_resource:
+            state = state.map(lambda variable: variable.handle)
+        dtype = var.dtype.base_dtype
+        beta1_power, beta2_power = self._get_beta_accumulators()
+        kernel = tf.raw_ops.ResourceApplyAdam if is_resource else tf.raw_ops.ApplyAdam
+        update = kernel(
+            var=state.w,
+            m=state.m,
+            v=state.v,
+            beta1_power=_cast(beta1_power, dtype),
+            beta2_power=_cast(beta2_power, dtype),
+            lr=_cast(self._lr_t, dtype),
+            beta1=_cast(self._beta1_t, dtype),
+            beta2=_cast(self._beta2_t, dtype),
+            epsilon=_cast(self._epsilon_t, dtype),
+            grad=grad,
+            use_locking=self._use_locking,
+            use_nesterov=bool(self._options.nesterov),
+        )
+        return update if is_resource else update.op
+
+    def _update_sparse(self, grad: tf.IndexedSlices, var: tf.Variable) -> tf.Operation:
+        table = backend.Table(
+            self._state(var), grad, self._coefficients(var), may_fuse=self._may_fuse, locking=self._use_locking
+        )
+        _sparse.update_table(table, self._options)
+        return tf.group(table.last_ops)
+
+    def _state(self, var: tf.Variable) -> VariableState[tf.Variable]:
+        return VariableState(w=var, m=self.get_slot(var, "m"), v=self.get_slot(var, "v"))
+
+    def _coefficients(self, var: tf.Variable) -> Coefficients:
+        settings = self._options._replace(
+            learning_rate=self._lr_t,
+            beta1=self._beta1_t,
+            beta2=self._beta2_t,
+            epsilon=self._epsilon_t,
+            weight_decay=self._decay_of_step,
+        )
+        scalar_math = backend.scalar_math(lambda value: _cast(value, var.dtype.base_dtype))
+        return _coefficients.coefficients(settings, scalar_math, Clock(None, *self._get_beta_accumulators()))
 
     def _warn_of_lost_settings(self, dtype: tf.DType) -> None:
-        for name, tensor, lost, effect in (
-            ("epsilon", self._epsilon_t, 0, "a small gradient makes the weight NaN or infinite"),
-            ("beta2", self._beta2_t, 1, "v stays 0 and the steps explode"),
-        ):
-            value = tf.get_static_value(tensor)
-            if value is not None and value != lost and np.asarray(value, dtype.as_numpy_dtype) == lost:
-                warnings.warn(
-                    f"{name}={value!s} rounds to {lost} in {dtype.name}, as it does in TensorFlow's Adam, so "
-                    f"{effect}. Keep the variables in float32, or choose a value that {dtype.name} can hold.",
-                    stacklevel=2,
-                )
+        _warn_if_rounded(
+            "epsilon", self._epsilon_t, dtype, to=0, effect="a small gradient makes the weight NaN or infinite"
+        )
+        _warn_if_rounded("beta2", self._beta2_t, dtype, to=1, effect="v stays 0 and the steps explode")
 
 
-def _in_turn(variables: Iterable[int], update: Callable[[], Any]) -> Any:
-    """A variable that is listed twice is updated twice; a graph must be told the order."""
-    earlier = [_step.latest.get(key) for key in variables]
-    with tf.control_dependencies([op for op in earlier if op is not None]):
-        op = update()
-    _step.latest.update(dict.fromkeys(variables, op))
-    return op
+def _warn_if_rounded(name: str, setting: tf.Tensor, dtype: tf.DType, to: int, effect: str) -> None:
+    value = tf.get_static_value(setting)
+    if value is not None and value != to and np.asarray(value, dtype.as_numpy_dtype) == to:
+        warnings.warn(
+            f"{name}={value!s} rounds to {to} in {dtype.name}, as it does in TensorFlow's Adam, so "
+            f"{effect}. Keep the variables in float32, or choose a value that {dtype.name} can hold.",
+            stacklevel=2,
+        )
 
 
-def _unwrapped(variable: Any) -> Any:
+def _cast(value: float | tf.Tensor | tf.Variable, dtype: tf.DType) -> tf.Tensor:
+    """A variable is converted, not read: the read of a power must stay on the power's own device."""
+    tensor = value if isinstance(value, tf.Tensor) else tf.convert_to_tensor(value)
+    return tensor if tensor.dtype.base_dtype == dtype else tf.cast(tensor, dtype)
+
+
+def _unwrapped(variable: tf.Variable) -> tf.Variable:
     """The TensorFlow variable inside a Keras 3 variable; anything else as it is."""
     inner = getattr(variable, "value", None)
     return inner if isinstance(inner, tf.Variable) else variable
 
 
-def _checked(gradient: Any, given: Any, checks: list[Any]) -> Any:
-    """`gradient` as a tensor or slices. What cannot be checked before the run is added to `checks`."""
+def _checked(gradient: _Gradient, given: tf.Variable, run_time_checks: list[tf.Operation]) -> _Gradient:
     variable = _unwrapped(given)
     if gradient is None or not isinstance(variable, tf.Variable):
         return gradient
-    dtype, shape = variable.dtype.base_dtype, variable.shape
-    subject = f"the gradient of {getattr(given, 'path', variable.name)!r}"
+    name = getattr(given, "path", variable.name)
+    dtype = variable.dtype.base_dtype
     if not (dtype.is_floating or dtype.is_complex):
-        raise TypeError(f"{subject} belongs to a variable of dtype {dtype.name}. Adam needs floats.")
+        raise TypeError(f"the gradient of {name!r} belongs to a variable of dtype {dtype.name}. Adam needs floats.")
+    if isinstance(gradient, tf.IndexedSlices):
+        gradient = tf.IndexedSlices(_as_tensor(name, gradient.values, dtype), gradient.indices, gradient.dense_shape)
+    else:
+        gradient = _as_tensor(name, gradient, dtype)
+    return backend.checked_gradient(name, gradient, variable, run_time_checks)
 
-    sparse = isinstance(gradient, tf.IndexedSlices)
-    values = gradient.values if sparse else gradient
+
+def _as_tensor(name: str, values: object, dtype: tf.DType) -> tf.Tensor:
+    """Python's numbers take the variable's dtype. An array or a tensor must have it already."""
     try:
-        values = tf.convert_to_tensor(values, dtype_hint=None if hasattr(values, "dtype") else dtype)
+        tensor = tf.convert_to_tensor(values, dtype_hint=None if hasattr(values, "dtype") else dtype)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{subject} must be a tensor, IndexedSlices or None: {error}") from None
-    if values.dtype.base_dtype != dtype:
-        raise TypeError(
-            f"{subject} has dtype {values.dtype.name}, but the variable has dtype {dtype.name}. "
-            "Convert it with tf.cast. Nothing was updated."
-        )
-    if sparse:
-        indices = tf.convert_to_tensor(gradient.indices)
-        shape = indices.shape.with_rank(1).concatenate(shape[1:])
-        checks.append(xla.assert_rows_exist(indices, variable, subject))
-    if not values.shape.is_compatible_with(shape):
-        raise ValueError(f"{subject} has shape {values.shape}, but must have shape {shape}. Nothing was updated.")
-    if not values.shape.is_fully_defined():
-        values = tf.ensure_shape(values, shape)
-        checks.append(values)
-    return tf.IndexedSlices(values, indices, gradient.dense_shape) if sparse else values
+        raise TypeError(f"the gradient of {name!r} must be a tensor, IndexedSlices or None: {error}") from None
+    if tensor.dtype.base_dtype != dtype:
+        raise _gradients.wrong_dtype(name, tensor.dtype.name, dtype.name, converter="tf.cast")
+    return tensor
