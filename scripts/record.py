@@ -14,7 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-FOLDER = Path(__file__).resolve().parent.parent / "src" / "tfadam" / "_verify" / "recordings"
+ROOT = Path(__file__).resolve().parent.parent
+SHIPPED = ROOT / "src" / "tfadam" / "_verify" / "recordings"  # `tfadam verify` replays all that are here
+FOR_TESTS = ROOT / "tests" / "recordings"
+SHIPPED_OF_CONTRIB = ("contrib-lazy-sparse-float32", "contrib-nadam-sparse-float32", "contrib-adamw-dense-float32")
 STEPS = 40
 DENSE = {"kernel": (5, 7), "bias": (3,)}
 
@@ -22,9 +25,11 @@ DENSE = {"kernel": (5, 7), "bias": (3,)}
 class Run:
     """Seeded inputs, from ordinary gradients down to ones whose squares are subnormal."""
 
-    def __init__(self, name, shapes, dtype="float32", sparse=False, tiny=True, **settings):
+    def __init__(self, name, shapes, dtype="float32", sparse=False, tiny=True, folder=SHIPPED, **settings):
         random = np.random.RandomState(0)
-        self.name, self.settings = name, dict(settings, learning_rate=0.01)
+        self.name = name
+        self.folder = folder
+        self.settings = dict(settings, learning_rate=0.01)
         self.initial = {key: random.randn(*shape).astype(dtype) for key, shape in shapes.items()}
         self.indices = {key: random.randint(0, shapes[key][0], (STEPS, 3)) for key in shapes if sparse}
         sizes = [1.0, 1e-3, 1e-6, 1e-8] + ([1e-20, 0.0] if tiny else [])
@@ -46,8 +51,7 @@ class Run:
         arrays = {f"{group}/{key}": np.array(groups[group][key]) for group in groups for key in groups[group]}
         if powers is not None:
             arrays["powers"] = np.array(powers)
-        FOLDER.mkdir(exist_ok=True)
-        np.savez_compressed(str(FOLDER / self.name), about=json.dumps(about), **arrays)
+        np.savez_compressed(str(self.folder / self.name), about=json.dumps(about), **arrays)
 
 
 def record_eagerly(tf, run, optimizer, source):
@@ -89,7 +93,7 @@ def tensorflow2():
 
     from tfadam._cli.demo import with_tensorflow  # the problem, under TensorFlow's own optimizer
 
-    (FOLDER / "demo.json").write_text(json.dumps({"version": tf.__version__, "rows": with_tensorflow()}) + "\n")
+    (SHIPPED / "demo.json").write_text(json.dumps({"version": tf.__version__, "rows": with_tensorflow()}) + "\n")
 
 
 def record_in_session(tf, run, make_optimizer, source, slot_names=("Adam", "Adam_1")):
@@ -118,7 +122,8 @@ def tensorflow1():
     from bert.optimization import AdamWeightDecayOptimizer
 
     source, contrib = f"tensorflow {tf.__version__}", tf.contrib.opt
-    record_in_session(tf, Run("tf1.15", {"kernel": (8, 8)}), partial(tf.train.AdamOptimizer, 0.01), source)
+    run = Run("tf1.15", {"kernel": (8, 8)}, folder=FOR_TESTS)
+    record_in_session(tf, run, partial(tf.train.AdamOptimizer, 0.01), source)
     # TF 1's float32 root is approximate in groups of 8 elements, so these tables are smaller than that.
     for dtype, shapes in ("float32", {"table": (3, 2), "vector": (7,)}), ("float64", {"table": (9, 6)}):
         for sparse in False, True:
@@ -128,7 +133,8 @@ def tensorflow1():
                 ("adamw", partial(contrib.AdamWOptimizer, 0.003), {"weight_decay": 0.003}),
             ):
                 name = f"contrib-{name}-{'sparse' if sparse else 'dense'}-{dtype}"
-                run = Run(name, shapes, dtype, sparse, **settings)
+                folder = SHIPPED if name in SHIPPED_OF_CONTRIB else FOR_TESTS
+                run = Run(name, shapes, dtype, sparse, folder=folder, **settings)
                 record_in_session(tf, run, partial(optimizer, 0.01, name="Adam"), source)
 
     source += f", bert-tensorflow {pkg_resources.get_distribution('bert-tensorflow').version}"

@@ -1,13 +1,18 @@
 """Which variant, if any, a user's own optimizer computes."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from tfadam._state import Array
+from tfadam._ulp import ROUNDING, scaled_ulps, ulps
 from tfadam._variants import VARIANTS
-from tfadam._verify.problems import BY_ROUNDING, ROUNDING, recording, scaled_ulps, ulps
+from tfadam._verify.problems import Recording, recorded_names, recording
+
+# From the weights, a gradient, the caller's own state and the learning rate to new weights and state.
+_Step: TypeAlias = Callable[[Array, Array, Any, float], tuple[npt.ArrayLike, Any]]
 
 
 class Agreement(NamedTuple):
@@ -26,7 +31,7 @@ class Agreement(NamedTuple):
         return self.departs_at is None
 
 
-def verify(step: Callable[[Array, Array, Any, float], tuple[Any, Any]]) -> dict[str, Agreement]:
+def verify(step: _Step) -> dict[str, Agreement]:
     """Compare an optimizer with a recording of each variant's real implementation, by variant.
 
     `step(weights, gradient, state, learning_rate)` returns the new weights and state. The arrays are
@@ -37,23 +42,29 @@ def verify(step: Callable[[Array, Array, Any, float], tuple[Any, Any]]) -> dict[
     >>> verify(descend)["tf1"].departs_at
     1
     """
-    return {variant: _agreement(step, variant) for variant in VARIANTS}
+    return {variant: _agreement(step, recording(variant)) for variant in VARIANTS if variant in recorded_names()}
 
 
-def _agreement(step: Callable[..., tuple[Any, Any]], variant: str) -> Agreement:
-    _, problem, _, path = recording(variant)
-    weights, state, departs_at, distances = _flat(problem.weights), None, None, []
-    for count, (gradients, expected) in enumerate(zip(problem.gradients, map(_flat, path)), 1):
+def _agreement(step: _Step, recorded: Recording) -> Agreement:
+    problem = recorded.problem
+    weights = _flat(problem.weights)
+    state = None
+    departs_at = None
+    distances = []
+    for count, (gradients, recorded_weights) in enumerate(zip(problem.gradients, recorded.weights_by_step), start=1):
+        expected = _flat(recorded_weights)
         result = step(weights, _flat(gradients), state, problem.settings["learning_rate"])
         if not isinstance(result, tuple) or len(result) != 2 or np.shape(result[0]) != expected.shape:
             raise TypeError(f"step must return (weights, state), with weights of shape {expected.shape}.")
-        weights, state = np.asarray(result[0]), result[1]
+        new_weights, state = result
+        weights = np.asarray(new_weights)
         actual = weights.astype(np.float32)
         distances.append(scaled_ulps(actual, expected))
-        agrees = distances[-1] <= ROUNDING if variant in BY_ROUNDING else not ulps(actual, expected)
-        departs_at = departs_at or (None if agrees else count)
+        agrees = ulps(actual, expected) == 0 if problem.variant.agrees_in_bits else distances[-1] <= ROUNDING
+        if departs_at is None and not agrees:
+            departs_at = count
     return Agreement(departs_at, float(np.max(distances)))
 
 
-def _flat(arrays: Mapping[str, Array]) -> Array:
-    return np.concatenate([arrays[name].ravel() for name in sorted(arrays)])
+def _flat(arrays: Mapping[str, object]) -> Array:
+    return np.concatenate([np.asarray(arrays[name]).ravel() for name in sorted(arrays)])

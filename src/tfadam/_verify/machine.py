@@ -1,20 +1,18 @@
-"""Every front end and device on this machine, against every recording."""
+"""Every front end and device on this machine, and what each promises."""
 
 import functools
+import importlib
 import importlib.util
 import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from tfadam._ulp import ROUNDING, scaled_ulps, ulps
+from tfadam._variants import BiasCorrection
 from tfadam._verify import drivers
-from tfadam._verify.problems import BY_ROUNDING, ROUNDING, Outcome, Problem, Recording, scaled_ulps, ulps
+from tfadam._verify.problems import Outcome, Problem, Recording
 
-RECORDED = [
-    "tf1", "tf1-float64", "tf1-sparse",
-    "contrib-lazy-sparse-float32", "contrib-nadam-sparse-float32", "contrib-adamw-dense-float32",
-    "keras", "keras-options", "keras-sparse", "keras-legacy", "bert-decay", "transformers-decay",
-]  # fmt: skip
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
@@ -26,44 +24,46 @@ class FrontEnd(NamedTuple):
 
 
 class Result(NamedTuple):
-    ulps: float  # of the largest element; 0 only if every bit agrees
+    ulps: float  # of the largest element
     is_identical: bool
     keeps_promise: bool
 
 
 def front_ends() -> Iterator[FrontEnd]:
-    def installed(*modules: str) -> bool:
-        return all(map(importlib.util.find_spec, modules))
-
     yield FrontEnd("NumPy", drivers.run_numpy)
-    if installed("tensorflow"):
-        import tensorflow as tf
+    if _is_installed("tensorflow"):
+        yield from _tensorflow_front_ends()
+    if _is_installed("torch"):
+        yield from _torch_front_ends()
+    if _is_installed("jax") and _is_installed("optax"):
+        yield from _jax_front_ends()
+    if _is_installed("keras"):
+        yield from _keras_front_ends()
 
-        yield FrontEnd("TensorFlow", functools.partial(drivers.run_tensorflow, mode="function"))
-        if tf.config.list_physical_devices("GPU"):
-            yield FrontEnd("TF GPU", functools.partial(drivers.run_tensorflow, mode="function", device="GPU"), False)
-    if installed("torch"):
-        import torch
 
-        yield FrontEnd("torch", drivers.run_torch)
-        yield FrontEnd("torch ops", functools.partial(drivers.run_torch, fused=False))
-        if torch.accelerator.is_available() and (device := torch.accelerator.current_accelerator()):
-            yield FrontEnd(f"torch {device.type}", functools.partial(drivers.run_torch, device=device.type), False)
-        if torch.cuda.is_available() and installed("triton"):
-            yield FrontEnd("Triton", _run_triton, True)
-    if installed("jax", "optax"):
-        import jax
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
 
-        yield FrontEnd("JAX", drivers.run_jax, adds_one_update=True)
-        if (accelerator := jax.devices()[0]).platform != "cpu":
-            yield FrontEnd(f"JAX {accelerator.platform}", functools.partial(drivers.run_jax, device=accelerator), False)
-    if installed("keras"):
-        try:
-            import tfadam.keras  # noqa: F401
-        except ImportError as error:
-            print(f"Keras is left out: {error}", file=sys.stderr)
-        else:
-            yield FrontEnd("Keras", drivers.run_keras)
+
+def _tensorflow_front_ends() -> Iterator[FrontEnd]:
+    import tensorflow as tf
+
+    run = functools.partial(drivers.run_tensorflow, mode="function", fused=False)
+    yield FrontEnd("TensorFlow", run)
+    if tf.config.list_physical_devices("GPU"):
+        yield FrontEnd("TF GPU", functools.partial(run, device="GPU"), promises_bits=False)
+
+
+def _torch_front_ends() -> Iterator[FrontEnd]:
+    import torch
+
+    yield FrontEnd("torch", drivers.run_torch)
+    yield FrontEnd("torch ops", functools.partial(drivers.run_torch, fused=False))
+    if torch.accelerator.is_available() and (device := torch.accelerator.current_accelerator()):
+        run = functools.partial(drivers.run_torch, device=device.type)
+        yield FrontEnd(f"torch {device.type}", run, promises_bits=False)
+    if torch.cuda.is_available() and _is_installed("triton"):
+        yield FrontEnd("Triton", _run_triton, promises_bits=True)
 
 
 def _run_triton(problem: Problem) -> Outcome:
@@ -72,21 +72,42 @@ def _run_triton(problem: Problem) -> Outcome:
     return drivers.run_torch(problem, "cuda", fused=True)
 
 
+def _jax_front_ends() -> Iterator[FrontEnd]:
+    import jax
+
+    yield FrontEnd("JAX", drivers.run_jax, adds_one_update=True)
+    default_device = jax.devices()[0]
+    if default_device.platform != "cpu":
+        run = functools.partial(drivers.run_jax, device=default_device)
+        yield FrontEnd(f"JAX {default_device.platform}", run, promises_bits=False)
+
+
+def _keras_front_ends() -> Iterator[FrontEnd]:
+    try:
+        importlib.import_module("tfadam.keras")
+    except ImportError as error:
+        print(f"Keras is left out: {error}", file=sys.stderr)
+    else:
+        yield FrontEnd("Keras", drivers.run_keras)
+
+
 def check(front_end: FrontEnd, recorded: Recording) -> Result | None:
     """None if the recording has no meaning in this front end."""
     try:
-        ours, settings = front_end.run(recorded.problem).arrays(), recorded.problem.settings
+        ours = front_end.run(recorded.problem).arrays()
     except drivers.UnsupportedError:
         return None
-    pairs = [(ours[name], theirs) for name, theirs in recorded.outcome.arrays().items()]
-    is_identical = not any(ulps(*pair) for pair in pairs)
-    distances = [scaled_ulps(*pair) for pair in pairs]
-    variant = settings.get("variant", "tf1")
-    needs_bits = (
-        front_end.promises_bits
-        and variant not in BY_ROUNDING
-        and (variant == "tf1" or sys.platform == "linux")  # the others were recorded with glibc's pow
-        and not (front_end.adds_one_update and settings.get("weight_decay"))
-    )
+    theirs = recorded.outcome.arrays()
+    is_identical = all(ulps(ours[name], theirs[name]) == 0 for name in theirs)
+    distances = [scaled_ulps(ours[name], theirs[name]) for name in theirs]
     is_close = all(distance <= ROUNDING for distance in distances)
-    return Result(max(distances), is_identical, is_identical or (is_close and not needs_bits))
+    keeps_promise = is_identical or (is_close and not _promises_bits(front_end, recorded.problem))
+    return Result(max(distances), is_identical, keeps_promise)
+
+
+def _promises_bits(front_end: FrontEnd, problem: Problem) -> bool:
+    if problem.variant.bias_correction is BiasCorrection.POW and sys.platform != "linux":
+        return False  # the recordings have glibc's pow
+    if front_end.adds_one_update and problem.settings.get("weight_decay"):
+        return False
+    return front_end.promises_bits and problem.variant.agrees_in_bits

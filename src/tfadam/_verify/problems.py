@@ -1,4 +1,4 @@
-"""A run to replay, what it ends on, and how far apart two ends are."""
+"""A run to replay, what it ends on, and recordings of both."""
 
 import json
 from collections.abc import Mapping
@@ -7,27 +7,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfadam import _state
 from tfadam._numpy import IndexedSlices
 from tfadam._state import AdamState, Array
+from tfadam._variants import VARIANTS, Variant
 
 RECORDINGS = Path(__file__).with_name("recordings")
-ROUNDING = 8  # what "agrees to rounding" allows, in ULP of an array's largest element
-BY_ROUNDING = ("bert", "transformers")
 
 
 class Problem(NamedTuple):
     weights: Mapping[str, Array]
-    gradients: list[dict[str, Any]]  # for each step, as `tfadam.Adam.step` takes them
+    gradients: list[dict[str, Array | IndexedSlices | None]]  # for each step
     settings: dict[str, Any]  # keywords of `tfadam.Adam`
     state: AdamState | None = None
 
     @property
-    def is_wide(self) -> bool:
+    def is_float64(self) -> bool:
         return any(w.dtype == np.float64 for w in self.weights.values())
 
     @property
     def is_sparse(self) -> bool:
         return any(isinstance(g, IndexedSlices) for step in self.gradients for g in step.values())
+
+    @property
+    def variant(self) -> Variant:
+        return VARIANTS[self.settings.get("variant", "tf1")]
 
 
 class Outcome(NamedTuple):
@@ -35,8 +39,9 @@ class Outcome(NamedTuple):
     state: AdamState
 
     def arrays(self) -> dict[str, Array]:
-        slots = {"w": self.weights, "m": self.state.m, "v": self.state.v, "vhat": self.state.vhat or {}}
-        arrays = {f"{slot}[{name}]": slots[slot][name] for slot in slots for name in slots[slot]}
+        """Everything, under names such as "m[kernel]"."""
+        slots = {"w": self.weights} | _state.slots_of(self.state)
+        arrays = {f"{slot}[{name}]": array for slot, named in slots.items() for name, array in named.items()}
         if self.state.beta1_power is not None:
             arrays |= {"beta1_power": self.state.beta1_power, "beta2_power": self.state.beta2_power}
         return {name: np.asarray(array) for name, array in arrays.items()}
@@ -48,49 +53,36 @@ class Recording(NamedTuple):
     source: str
     problem: Problem
     outcome: Outcome
-    path: list[dict[str, Array]]  # the weights after each step
+    weights_by_step: list[dict[str, Array]]
 
 
-def recording(name: str) -> Recording:
-    with np.load(RECORDINGS / f"{name}.npz", allow_pickle=False) as file:
+def recorded_names() -> list[str]:
+    return sorted(path.stem for path in RECORDINGS.glob("*.npz"))
+
+
+def recording(name: str, folder: Path = RECORDINGS) -> Recording:
+    with np.load(folder / f"{name}.npz", allow_pickle=False) as file:
         stored = dict(file)
 
     def group(prefix: str) -> dict[str, Array]:
-        return {key.partition("/")[2]: array for key, array in stored.items() if key.startswith(f"{prefix}/")}
+        return {key.removeprefix(f"{prefix}/"): array for key, array in stored.items() if key.startswith(f"{prefix}/")}
 
-    about, values, indices, weights = (
-        json.loads(str(stored["about"])),
-        group("g"),
-        group("indices"),
-        group("w"),
-    )
+    about = json.loads(str(stored["about"]))
     steps = range(about["steps"])
-    gradients = [
-        {name: IndexedSlices(g[t], indices[name][t]) if name in indices else g[t] for name, g in values.items()}
-        for t in steps
-    ]
-    path = [{name: w[t] for name, w in weights.items()} for t in steps]
-    powers = stored.get("powers", (None, None))
-    state = AdamState(group("m"), group("v"), powers[0], powers[1], vhat=group("vhat") or None)
-    problem = Problem(group("initial"), gradients, about["settings"])
-    return Recording(about["source"], problem, Outcome(path[-1], state), path)
+    values = group("g")
+    indices = group("indices")
 
+    def gradient(name: str, step: int) -> Array | IndexedSlices:
+        return IndexedSlices(values[name][step], indices[name][step]) if name in indices else values[name][step]
 
-def ulps(a: Array, b: Array) -> int:
-    """The most representable numbers between two matching elements. -0 is not 0; NaN equals NaN."""
-    if (a.dtype, a.shape) != (b.dtype, b.shape):
-        raise ValueError(f"{a.dtype}{list(a.shape)} cannot be compared with {b.dtype}{list(b.shape)}.")
-    first, second = (_ranks(array.ravel()) for array in (a, b))
-    gaps = np.maximum(first, second) - np.minimum(first, second)
-    return int(gaps[~(np.isnan(a) & np.isnan(b)).ravel()].max(initial=0))
-
-
-def _ranks(floats: Array) -> Array:
-    bits = floats.view(f"u{floats.itemsize}")
-    sign = bits.dtype.type(1 << (8 * floats.itemsize - 1))
-    return np.where(bits & sign, ~bits, bits | sign)
-
-
-def scaled_ulps(a: Array, b: Array) -> float:
-    """The largest difference, in ULP of the largest element: a measure that survives cancellation."""
-    return float(np.abs(a - b).max() / np.spacing(np.abs(b).max()))
+    weights_by_step = [{name: w[step] for name, w in group("w").items()} for step in steps]
+    beta1_power, beta2_power = stored.get("powers", (None, None))
+    state = AdamState(group("m"), group("v"), beta1_power, beta2_power, vhat=group("vhat") or None)
+    gradients: list[dict[str, Array | IndexedSlices | None]]
+    gradients = [{name: gradient(name, step) for name in values} for step in steps]
+    return Recording(
+        source=about["source"],
+        problem=Problem(group("initial"), gradients, about["settings"]),
+        outcome=Outcome(weights_by_step[-1], state),
+        weights_by_step=weights_by_step,
+    )
