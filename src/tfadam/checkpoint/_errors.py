@@ -5,8 +5,10 @@ import errno
 from collections.abc import Iterator
 from pathlib import Path
 
-_ALWAYS_EXPANDED, _MOST_EXPANSION = 256 << 20, 100
+_ALWAYS_EXPANDED = 256 << 20
+_MOST_EXPANSION = 100
 _NOT_THE_FILES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class CheckpointError(ValueError):
@@ -14,17 +16,26 @@ class CheckpointError(ValueError):
 
 
 def damaged(path: Path, cause: str) -> CheckpointError:
+    if is_lfs_pointer(path):
+        return CheckpointError(f"{path} is only a Git LFS pointer. Run `git lfs pull`.")
     return CheckpointError(f"{path} is truncated or corrupt: {cause}. Copy or download it again.")
 
 
+def is_lfs_pointer(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
 @contextlib.contextmanager
-def parsing(path: Path) -> Iterator[None]:
-    """The parsers underneath raise many types on bad bytes; callers should need to catch one."""
+def damaged_if(path: Path, *raised: type[Exception]) -> Iterator[None]:
+    """For a call into a parsing library, with what that library raises on bad bytes. Keep our own logic outside."""
     try:
         yield
-    except (CheckpointError, PermissionError, MemoryError, ImportError):
+    except (CheckpointError, PermissionError):
         raise
-    except Exception as error:
+    except raised as error:
         if isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT:
             raise OSError(f"{path} could not be read or unpacked: {error.strerror}.") from error
         raise damaged(path, f"{type(error).__name__}: {error}") from error

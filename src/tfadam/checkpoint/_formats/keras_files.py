@@ -1,0 +1,186 @@
+"""Keras's files: `.h5`, `.weights.h5`, its sharded form with a `.weights.json`, and the `.keras` zip around either."""
+
+import json
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._errors import CheckpointError, check_expansion, damaged, damaged_if
+from tfadam.checkpoint._formats import hdf5
+from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
+from tfadam.checkpoint._stored import CHUNK_BYTES
+
+H5 = "Keras .h5"
+WEIGHTS_H5 = "Keras .weights.h5"
+SHARDED = "Keras sharded weights"
+ZIP = "Keras .keras"
+
+ZIP_SIGNATURE = b"PK\3\4"
+_WEIGHTS = "model.weights.h5"
+_SHARD_MAP = "model.weights.json"
+_CONFIG = "config.json"
+_SHARD = re.compile(r"(?P<base>.*)_(?P<number>\d{5})\.weights\.h5")
+_RAISED_BY_ZIPFILE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError)
+
+
+def shard_map_of(path: Path) -> Path | None:
+    """The `.weights.json` beside a shard."""
+    shard = _SHARD.fullmatch(path.name)
+    shard_map = path.with_name(f"{shard['base']}.weights.json") if shard else None
+    return shard_map if shard_map and shard_map.is_file() else None
+
+
+def is_shard_map(path: Path) -> bool:
+    if path.suffix != ".json":
+        return False
+    with path.open("rb") as file:
+        head = file.read(200)
+    return b'"weight_map"' in head and not path.name.endswith(".index.json")  # those are Hugging Face's
+
+
+def read_hdf5(path: Path) -> Source:
+    source = _source(WEIGHTS_H5, path, [hdf5.File(path)])
+    root = source.attributes[""]
+    if "model_weights" in source.attributes or any(name.startswith("layer_names") for name in map(str, root)):
+        source.format = H5
+        source.naming = Naming.KERAS_H5
+        source.config = _json.parse_object(root.get("model_config", "{}"), path)
+        return source
+    if _is_lone_shard(source):
+        raise CheckpointError(
+            f"{path} is one shard of a model's weights. Put it beside the other shards and their .weights.json."
+        )
+    if path.name == _WEIGHTS:
+        _add_unzipped_config(source)
+    return source
+
+
+def _is_lone_shard(source: Source) -> bool:
+    """Only the first shard has the model's own group, and a shard may begin inside a list of variables."""
+    if shard := _SHARD.fullmatch(source.path.name):
+        return int(shard["number"]) == 0 or "vars" not in source.attributes
+    numbers = defaultdict(set)
+    for key in source.tensors:
+        group, _, number = key.rpartition("/vars/")
+        if group.endswith("optimizer"):
+            numbers[group].add(number)
+    return any("0" not in found for found in numbers.values())
+
+
+def _add_unzipped_config(source: Source) -> None:
+    path = source.path.with_name(_CONFIG)
+    if not path.is_file():
+        return
+    try:
+        source.config = _json.parse_object(path.read_bytes(), path)
+    except (CheckpointError, OSError):
+        source.doubts.append(f"{path} cannot be read, so the settings in it were not used.")
+
+
+def read_sharded(shard_map: Path) -> Source:
+    shards = [shard_map.with_name(name) for name in _shard_names(shard_map.read_bytes(), shard_map)]
+    for shard in shards:
+        if not shard.is_file():
+            raise CheckpointError(f"{shard} is missing. Copy it beside {shard_map.name}.")
+    source = _source(SHARDED, shard_map, [hdf5.File(shard) for shard in shards])
+    source.files = [*shards, shard_map]
+    if shard_map.name == _SHARD_MAP:
+        _add_unzipped_config(source)
+    return source
+
+
+def _shard_names(shard_map: bytes, path: Path) -> list[str]:
+    weight_map = _json.as_object(_json.parse_object(shard_map, path).get("weight_map"))
+    names = [name for value in weight_map.values() for name in (_json.as_list(value) or [value])]
+    if not names or not all(isinstance(name, str) and name and PurePath(name).name == name for name in names):
+        raise damaged(path, "it does not name shards in its own folder")
+    return sorted(set(names))
+
+
+def read_zip(path: Path) -> Source:
+    source = _source(ZIP, path, _unpack_weights(path))
+    with damaged_if(path, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(path) as archive:
+        config = archive.read(_CONFIG)
+    source.config = _json.parse_object(config, path)
+    return source
+
+
+def _weight_members(archive: zipfile.ZipFile, path: Path) -> list[str]:
+    if _WEIGHTS in archive.namelist():
+        return [_WEIGHTS]
+    if _SHARD_MAP in archive.namelist():
+        return _shard_names(archive.read(_SHARD_MAP), path)
+    raise CheckpointError(f"{path} is a zip without {_WEIGHTS}, so it is not a .keras file. Unpack it first.")
+
+
+def _unpack_weights(path: Path) -> list[hdf5.File]:
+    """Unpacking verifies the checksum, and gives HDF5 a file in which seeking is cheap."""
+    files = []
+    with damaged_if(path, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            check_expansion(path, member.filename, min(member.compress_size, path.stat().st_size), member.file_size)
+        for name in _weight_members(archive, path):
+            unpacked = tempfile.TemporaryFile()  # noqa: SIM115  (the File closes it)
+            files.append(hdf5.File(path, unpacked))
+            with archive.open(name) as packed:
+                shutil.copyfileobj(packed, unpacked, CHUNK_BYTES)
+    return files
+
+
+def _source(format_name: str, path: Path, files: Sequence[hdf5.File]) -> Source:
+    source = Source(format_name, Naming.KERAS_VARS, path, files=[path], tensors={}, hdf5_files=files)
+    for file in files:
+        found = hdf5.listing(file)
+        source.tensors |= found.tensors
+        for group, attributes in found.attributes.items():
+            source.attributes.setdefault(group, {}).update(attributes)
+    return source
+
+
+def write_hdf5(path: Path, draft: Draft, progress: Progress) -> None:
+    assert draft.source is not None
+    hdf5.write_copy(path, draft.source.hdf5_files, draft, progress)
+
+
+def _only_shard(shard_map: Path) -> Path:
+    return shard_map.with_name(f"{shard_map.stem.removesuffix('.weights')}_00000.weights.h5")
+
+
+def sharded_files_at(path: Path) -> list[Path]:
+    return [each for each in ([_only_shard(path), path] if path.suffix == ".json" else [path]) if each.exists()]
+
+
+def write_sharded(path: Path, draft: Draft, progress: Progress) -> None:
+    """As one `.weights.h5`; or, if `path` names a `.json`, as one shard with its map."""
+    if path.suffix != ".json":
+        write_hdf5(path, draft, progress)
+        return
+    shard = _only_shard(path)
+    write_hdf5(shard, draft, progress)
+    weight_map = {f"/{key.rpartition('/')[0]}": [shard.name] for key in draft.tensors}
+    total_size = sum(stored.nbytes for stored in draft.tensors.values())
+    path.write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=4))
+
+
+def write_zip(path: Path, draft: Draft, progress: Progress) -> None:
+    assert draft.source is not None
+    original = draft.source.path
+    weights = path.with_name(f"{path.name}.h5")
+    write_hdf5(weights, draft, progress)
+    with damaged_if(original, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(original) as old:
+        replaced = {_SHARD_MAP, *_weight_members(old, original)}
+        others = {name: old.read(name) for name in old.namelist() if name not in replaced}
+    if draft.drops_compile_config:
+        config = {name: value for name, value in draft.source.config.items() if name != "compile_config"}
+        others[_CONFIG] = json.dumps(config).encode()
+    with zipfile.ZipFile(path, "w") as new:
+        for name, content in others.items():
+            new.writestr(name, content)
+        new.write(weights, _WEIGHTS)
+    weights.unlink()

@@ -1,0 +1,28 @@
+"""Reading configurations, whose layout their writers were free to choose."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tfadam.checkpoint._errors import damaged, damaged_if
+
+Object: TypeAlias = dict[str, Any]
+
+
+def parse_object(text: object, path: Path) -> Object:
+    if not isinstance(text, (str, bytes)):
+        raise damaged(path, "a configuration is not text")
+    with damaged_if(path, ValueError, RecursionError):
+        return as_object(json.loads(text))
+
+
+def as_object(value: object) -> Object:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
