@@ -5,16 +5,27 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfadam._state import AdamState, Array, count_steps, replay_power
-from tfadam._variants import VARIANTS, Settings
-from tfadam.checkpoint import _locate, _pairing
-from tfadam.checkpoint._errors import parsing
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints
-from tfadam.checkpoint._stored import Source, Tensors
+from tfadam._clock import Clock, count_steps, replay_power
+from tfadam._settings import Settings
+from tfadam._state import AdamState, Array
+from tfadam._variants import VARIANTS
+from tfadam.checkpoint import _pairing
+from tfadam.checkpoint._formats import bundle, locate
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing.found import Findings, Found, Hints, Topic
+from tfadam.checkpoint._stored import Stored, Tensors
+
+
+class Origin(NamedTuple):
+    """Where in its checkpoint a stored optimizer lies."""
+
+    source: Source
+    findings: Findings
+    found: Found
 
 
 @dataclass(eq=False, repr=False)
@@ -23,14 +34,26 @@ class StoredAdam(AdamState):
 
     Attributes:
         name: The key of its `beta1_power`, or its path in the file.
-        settings: Keywords for `tfadam.Adam`. `learning_rate` is there only if it is stored.
+        settings: Keywords for `tfadam.Adam`. `learning_rate` is there only if it is stored: as a number, or as a
+            schedule, which is a function of the number of steps taken.
         assumed: Which of the settings, and of "step", "class" and "pairing", the file does not state.
+        unsupported: Sentences on whatever the run used that `settings` do not reproduce.
     """
 
     name: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
     assumed: tuple[str, ...] = ()
-    _saver_names: Found | None = None
+    unsupported: tuple[str, ...] = ()
+    _origin: Origin | None = None
+
+
+class Contents(NamedTuple):
+    """All that the rest of tfadam may use of an open checkpoint, beyond its public attributes."""
+
+    source: Source
+    findings: Findings
+    optimizers: list[StoredAdam]  # one for each of `findings.optimizers`
+    weights: dict[str, Stored]
 
 
 class Checkpoint:
@@ -40,35 +63,39 @@ class Checkpoint:
         path: Its prefix or file.
         format: Its kind, in words.
         tensors: Every tensor by its stored key; in HDF5 files, by the dataset's path.
-        weights: The same, less the state of every optimizer.
+        weights: The same, less the state of every optimizer and the object graph.
         unpaired: The keys of Adam's moments whose variable or owner cannot be told.
         notes: Sentences on what was found and could not be told.
     """
 
-    def __init__(self, source: Source, findings: Findings, betas: Sequence[float] | None) -> None:
-        self._source, self._findings = source, findings
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        source = contents.source
+        object_graph = source.tensors.get(bundle.OBJECT_GRAPH)
         self.path: Path = source.path
         self.format: str = source.format
-        self.tensors: Mapping[str, Array] = Tensors(source.tensors)
-        self.weights: Mapping[str, Array] = Tensors(
-            {key: stored for key, stored in source.tensors.items() if key not in findings.state}
-        )
-        with parsing(source.path):
-            for found in findings.optimizers if betas else ():
-                found.settings = dict(zip(("beta1", "beta2"), betas or ())) | found.settings
-            self._optimizers = [_state(source, found, findings.name_based) for found in findings.optimizers]
-        self.unpaired = tuple(findings.unpaired)
-        self.notes = tuple(findings.notes)
+        self.tensors: Mapping[str, Array] = Tensors(source.tensors, object_graph)
+        self.weights: Mapping[str, Array] = Tensors(contents.weights, object_graph)
+        self.unpaired = tuple(contents.findings.unpaired)
+        self.notes = (*source.doubts, *contents.findings.notes)
 
     @property
     def optimizers(self) -> list[StoredAdam]:
-        """Each Adam optimizer. It warns if some moments are `unpaired`, and so missing here."""
-        if self.unpaired:
+        """Each Adam optimizer. It warns if some moments are `unpaired`, or may be paired wrongly."""
+        if self.unpaired or any(Topic.PAIRING in found.unsupported for found in self._contents.findings.optimizers):
             warnings.warn(f"{self.path}: {' '.join(self.notes)}", stacklevel=2)
-        return list(self._optimizers)
+        return list(self._contents.optimizers)
 
     def __repr__(self) -> str:
-        return f"<{self.format} at {self.path}: {len(self.tensors)} tensors, {len(self._optimizers)} Adam>"
+        return f"<{self.format} at {self.path}: {len(self.tensors)} tensors, {len(self._contents.optimizers)} Adam>"
+
+
+def contents_of(ck: Checkpoint) -> Contents:
+    return ck._contents
+
+
+def origin_of(state: AdamState | None) -> Origin | None:
+    return state._origin if isinstance(state, StoredAdam) else None
 
 
 def read(
@@ -90,37 +117,76 @@ def read(
     Raises:
         CheckpointError: It is missing, truncated, corrupt or of an unknown kind.
     """
+    given = {}
     if betas is not None:
         beta1, beta2 = betas
         Settings(beta1=beta1, beta2=beta2).checked()
-    source = _locate.open_source(Path(path))
-    hints = Hints(owners.get if isinstance(owners, Mapping) else owners, trainable)
-    return Checkpoint(source, _pairing.find(source, hints), betas)
+        given = {"beta1": beta1, "beta2": beta2}
+    source = locate.open_source(path)
+    findings = _pairing.find(source, Hints(owners.get if isinstance(owners, Mapping) else owners, trainable))
+    for found in findings.optimizers:
+        found.settings = given | found.settings
+    if source.doubts:
+        warnings.warn(" ".join(source.doubts), stacklevel=2)
+    return Checkpoint(contents_from(source, findings))
 
 
-def _state(source: Source, found: Found, name_based: bool) -> StoredAdam:
-    defaults = {"beta1": 0.9, "beta2": 0.999, "epsilon": VARIANTS[found.settings["variant"]].epsilon}
+def contents_from(source: Source, findings: Findings) -> Contents:
+    weights = {
+        key: stored
+        for key, stored in source.tensors.items()
+        if key not in findings.state and key != bundle.OBJECT_GRAPH
+    }
+    optimizers = [stored_adam(Origin(source, findings, found)) for found in findings.optimizers]
+    return Contents(source, findings, optimizers, weights)
+
+
+def stored_adam(origin: Origin) -> StoredAdam:
+    source, _, found = origin
+    defaults = {"beta1": 0.9, "beta2": 0.999, "epsilon": VARIANTS[found.settings["variant"]].default_epsilon}
     settings = defaults | found.settings
     assumed = [name for name in defaults if name not in found.settings] + found.assumed
-    betas = [settings["beta1"], settings["beta2"]]
-    are_usable, are_assumed = all(0 <= np.float32(beta) < 1 for beta in betas), "beta2" in assumed
+    betas_are_assumed = "beta2" in assumed
+    clock = _clock(source, found, settings["beta1"], settings["beta2"], betas_are_assumed)
+    if found.step is None and clock.step is not None and betas_are_assumed:
+        assumed.append("step")
+    if "learning_rate" not in settings and Topic.RATE not in found.unsupported:
+        found.lacks(Topic.RATE_NOT_STORED)
+    if clock.step is None and clock.beta1_power is None:
+        found.lacks(Topic.COUNT)
 
-    step, powers = found.step, [source.tensors[key].load()[()] for key in found.powers]
-    if step is not None and step < 0:
-        raise ValueError(f"the count of {found.name!r} is {step}")
-    if powers and step is None and are_usable:
-        typed = [np.float64(beta) if power.dtype == np.float64 else beta for power, beta in zip(powers, betas)]
-        step = count_steps(*zip(powers, typed))
-        assumed += ["step"] * (step is not None and are_assumed)
-    if not powers and step is not None and are_usable and not are_assumed:
-        powers = [replay_power(beta, step) for beta in betas]
+    def moments(slot: str) -> Tensors:
+        keys = {variable: getattr(keys, slot) for variable, keys in found.slots.items()}
+        return Tensors({variable: source.tensors[key] for variable, key in keys.items() if key is not None})
 
-    m, v, vhat = (
-        Tensors({name: source.tensors[keys[slot]] for name, keys in found.slots.items() if keys[slot:]})
-        for slot in range(3)
-    )
-    beta1_power, beta2_power = powers or (None, None)
-    saver_names = found if name_based and found.powers else None
     return StoredAdam(
-        m, v, beta1_power, beta2_power, step, vhat or None, found.name, settings, tuple(assumed), saver_names
+        m=moments("m"),
+        v=moments("v"),
+        vhat=moments("vhat") or None,
+        **clock._asdict(),
+        name=found.name,
+        settings=settings,
+        assumed=tuple(assumed),
+        unsupported=tuple(found.unsupported.values()),
+        _origin=origin,
     )
+
+
+def _clock(source: Source, found: Found, beta1: float, beta2: float, betas_are_assumed: bool) -> Clock:
+    """The stored half of the clock, and the other half where the betas give it."""
+    betas_are_usable = all(0 <= beta < 1 and np.float32(beta) < 1 for beta in (beta1, beta2))
+    if not found.powers:
+        if found.step is None or betas_are_assumed or not betas_are_usable:
+            return Clock(found.step, beta1_power=None, beta2_power=None)
+        return Clock(found.step, replay_power(beta1, found.step), replay_power(beta2, found.step))
+
+    beta1_power, beta2_power = (source.tensors[key].load().dtype.type(source.number(key)) for key in found.powers)
+    step = found.step
+    if step is None and betas_are_usable:
+        step = count_steps(
+            beta1_power=beta1_power,
+            beta2_power=beta2_power,
+            beta1=np.float64(beta1) if beta1_power.dtype == np.float64 else beta1,
+            beta2=np.float64(beta2) if beta2_power.dtype == np.float64 else beta2,
+        )
+    return Clock(step, beta1_power, beta2_power)

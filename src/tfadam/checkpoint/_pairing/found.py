@@ -1,10 +1,9 @@
 """What every scheme reports, in stored keys."""
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-from tfadam.checkpoint._stored import Source
 
 
 class Hints(NamedTuple):
@@ -14,16 +13,64 @@ class Hints(NamedTuple):
     trainable: Sequence[str] | None = None
 
 
+class SlotKeys(NamedTuple):
+    m: str
+    v: str
+    vhat: str | None = None
+
+    def all(self) -> list[str]:
+        return [key for key in self if key is not None]
+
+
+class Topic(enum.Enum):
+    """What a sentence in `unsupported` is about, so that a caller who supplies the missing part can leave it out."""
+
+    RATE_NOT_STORED = "rate_not_stored"
+    RATE = "rate"
+    DECAY = "decay"
+    DECAY_EXCLUSIONS = "decay_exclusions"
+    CLIPPING = "clipping"
+    CLASS = "class"
+    OWN_OPTIONS = "own_options"
+    WRAPPER = "wrapper"
+    LOSS_SCALE = "loss_scale"
+    AVERAGES = "averages"
+    ACCUMULATION = "accumulation"
+    PAIRING = "pairing"
+    COUNT = "count"
+    OLD_LAYOUT = "old_layout"
+
+
+_STANDARD_SENTENCES = {
+    Topic.RATE_NOT_STORED: "The learning rate is not stored.",
+    Topic.DECAY_EXCLUSIONS: "The file does not record which variables, if any, were excluded from weight decay.",
+    Topic.LOSS_SCALE: "The run scaled its loss in a wrapper, which skips the steps that overflow.",
+    Topic.AVERAGES: "The run kept moving averages (EMA) of its weights.",
+    Topic.ACCUMULATION: "The run accumulated the gradients of several batches for each step.",
+    Topic.COUNT: "The number of steps taken is not stored.",
+}
+
+
 @dataclass
 class Found:
-    """One Adam optimizer. These fields are also its entry in our safetensors layout."""
+    """One Adam optimizer."""
 
     name: str
     settings: dict[str, Any]  # keywords of `tfadam.Adam`, only those that the file gives
-    slots: dict[str, list[str]] = field(default_factory=dict)  # variable: m, v and perhaps vhat
-    powers: list[str] = field(default_factory=list)
+    slots: dict[str, SlotKeys] = field(default_factory=dict)  # by variable
+    powers: list[str] = field(default_factory=list)  # of beta1 and beta2, or none
+    counter: str | None = None
     step: int | None = None
     assumed: list[str] = field(default_factory=list)
+    unsupported: dict[Topic, str] = field(default_factory=dict)
+    # What only a Keras optimizer can carry on with:
+    keras_options: dict[str, Any] = field(default_factory=dict)
+    accumulators: dict[str, str] = field(default_factory=dict)  # by variable
+    loss_scale: dict[str, str] = field(default_factory=dict)  # the keys of "scale" and "good_steps"
+
+    def lacks(self, topic: Topic, sentence: str | None = None) -> None:
+        """Note something that the run used, and that `settings` do not reproduce."""
+        self.unsupported.setdefault(topic, sentence or _STANDARD_SENTENCES[topic])
 
 
 @dataclass
@@ -33,12 +80,22 @@ class Findings:
     unpaired: list[str] = field(default_factory=list)  # Adam's moments whose place cannot be told
     notes: list[str] = field(default_factory=list)
     name_based: bool = False  # the keys are those that a Saver looks for
-    partitions: dict[str, str] = field(default_factory=dict)  # slots stored again under another key
+    variable_of: dict[str, str] = field(default_factory=dict)  # for each slot that is named after its variable
+    averages: dict[str, str] = field(default_factory=dict)  # the key of each variable's moving average
+    partitions: dict[str, str] = field(default_factory=dict)  # slots that are stored again under another key
+    other_optimizers: list[str] = field(default_factory=list)
+    keeps_averages: bool = False  # also where they cannot be placed
     groups: set[str] = field(default_factory=set)  # in HDF5, those that hold nothing but state
+    names_custom_optimizer: bool = False  # Keras needs someone's class to compile the model again
 
     def not_adam(self, name: str) -> None:
-        self.notes.append(f"It holds the state of {name!r}, which is not Adam.")
+        self.other_optimizers.append(name)
+        self.notes.append(f"It holds the state of {name!r}, which is not TensorFlow's Adam.")
 
-
-def scalar(source: Source, key: str) -> Any:
-    return source.tensors[key].load().item()
+    def add(self, found: Found, is_named_adam: bool) -> None:
+        if not is_named_adam:
+            sentence = f"{found.name!r} has Adam's layout, but the file does not name it Adam."
+            found.assumed.append("class")
+            found.lacks(Topic.CLASS, sentence)
+            self.notes.append(sentence)
+        self.optimizers.append(found)

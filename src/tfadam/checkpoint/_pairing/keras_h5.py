@@ -1,86 +1,153 @@
 """Keras's `.h5`, where attributes give the order and the names of the tensors."""
 
-import json
+import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
-from tfadam.checkpoint._pairing import keras_common
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, scalar
-from tfadam.checkpoint._stored import Source
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._errors import damaged
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing import keras_config, keras_layers, keras_order, keras_slots
+from tfadam.checkpoint._pairing.classes import Rule
+from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys
+from tfadam.checkpoint._pairing.keras_config import Compiled
+from tfadam.checkpoint._pairing.keras_order import Layer
+from tfadam.checkpoint._pairing.keras_slots import Row
 
 _GROUP = "optimizer_weights"
+_COUNTER = re.compile(r"(.*/)?iter(ations?)?(_\d+)?(:0)?")
+_OWN_CLOCK = re.compile(r".*/(beta[12]_power|count_is_known)")
+_NEVER_TRAINED = re.compile(r"(^|/)moving_(mean|variance)|_running_(mean|std)")
+_LOSS_SCALE_ROLES = {"dynamic_scale": "scale", "step_counter": "good_steps"}
 
 
-def find(source: Source, hints: Hints) -> Findings:
-    findings = Findings(state={key for key in source.tensors if key.startswith(f"{_GROUP}/")}, groups={_GROUP})
-    root = source.details["attributes"][""]
-    if not (names := {f"{_GROUP}/{name}": name for name in _listed(source, _GROUP, "weight_names")}):
-        return findings
-    training = json.loads(root.get("training_config", "{}"))
-    class_name, config = keras_common.configured(training.get("optimizer_config"))
-    if keras_common.is_adam(class_name) is False or (class_name and "beta_2" not in config):
-        findings.not_adam(class_name)
-        return findings
+class Weight(NamedTuple):
+    key: str
+    name: str  # as Keras called it
+    layer: str  # of the outermost model
 
-    counters = [key for key, name in names.items() if re.search(r"(^|/)iter(ations?)?(_\d+)?(:0)?$", name)]
-    is_new = "use_ema" in config and not config.get("is_legacy_optimizer")
-    found = Found(_GROUP, keras_common.settings(config, "keras" if is_new else "keras-legacy"))
-    if counters:  # under a loss scaler, the last is the inner optimizer's
-        found.step = int(scalar(source, counters[-1])) // (config.get("gradient_accumulation_steps") or 1)
-    if clock := [key for key in names if re.search(r"/(beta[12]_power|count_is_known)$", key)]:
-        keras_common.add_own_clock(source, found, clock)
 
-    layers = [*_listed(source, "model_weights", "layer_names"), "top_level_model_weights"]
-    weights = {
-        f"model_weights/{layer}/{name}": name
+def weights_in_order(source: Source) -> list[Weight]:
+    """A file from `save_weights` has its layers at the root."""
+    root = "model_weights/" if "model_weights" in source.attributes else ""
+    layers = [*_listed(source, root.removesuffix("/"), "layer_names"), "top_level_model_weights"]
+    weights = [
+        Weight(f"{root}{layer}/{name}", name, layer)
         for layer in layers
-        for name in _listed(source, f"model_weights/{layer}", "weight_names")
-    }
-    if named := keras_common.named_slots(names):
-        slots, variables = [keys for _, keys in named], keras_common.variables_by_name(source, named, weights)
-    else:
-        slots = _anonymous_slots(source, [key for key in names if key not in counters], config)
-        variables = _by_position(source, slots, weights)
-        found.assumed += ["pairing"] * bool(slots)
-    keras_common.pair(source, findings, found, slots, variables, hints)
-    keras_common.add(findings, found, class_name)
-    return findings
+        for name in _listed(source, f"{root}{layer}", "weight_names")
+    ]
+    return [weight for weight in weights if weight.key in source.tensors]
 
 
 def _listed(source: Source, group: str, attribute: str) -> list[str]:
     """A long list is split over `name0`, `name1`, ..."""
-    attributes = source.details["attributes"].get(group, {})
-    parts = (attribute, *(f"{attribute}{index}" for index in range(len(attributes))))
-    return [name for part in parts for name in attributes.get(part, ())]
+    attributes = source.attributes.get(group, {})
+    parts = (attribute, *(f"{attribute}{number}" for number in range(len(attributes))))
+    return [str(name) for part in parts for name in _json.as_list(attributes.get(part))]
 
 
-def _anonymous_slots(source: Source, keys: list[str], config: dict[str, Any]) -> list[list[str]]:
+def find(source: Source, hints: Hints) -> Findings:
+    root = source.attributes[""]
+    training_config = _json.parse_object(root.get("training_config", "{}"), source.path)
+    compiled = Compiled.of(training_config.get("optimizer_config"))
+    findings = Findings(
+        state={key for key in source.tensors if key.startswith(f"{_GROUP}/")},
+        groups={_GROUP},
+        names_custom_optimizer=compiled.is_custom,
+        keeps_averages=bool(compiled.config.get("use_ema")),
+    )
+    names = {f"{_GROUP}/{name}": name for name in _listed(source, _GROUP, "weight_names")}
+    if missing := [key for key in names if key not in source.tensors]:
+        raise damaged(source.path, f"it lists {missing[0]!r}, but lacks it")
+    if not names:
+        return findings
+    if compiled.rule is Rule.OTHER:
+        findings.not_adam(compiled.class_name)
+        return findings
+
+    keras_version = _json.as_text(root.get("keras_version"))
+    found = keras_config.new_found(_GROUP, compiled, default_variant="keras-legacy", keras_version=keras_version)
+    counters = _add_clock(source, found, names, compiled)
+    for key in names:
+        if role := _LOSS_SCALE_ROLES.get(key.rpartition("/")[2]):
+            found.loss_scale[role] = key
+    weights = weights_in_order(source)
+    weight_names = {weight.key: weight.name for weight in weights}
+    if rows := keras_slots.named_rows(names):
+        variables = keras_slots.variables_by_name(source, rows, weight_names)
+        keras_slots.record(source, findings, found, rows, variables, hints)
+    else:
+        keys = [key for key in names if key not in counters]
+        _pair_by_position(source, findings, found, keys, compiled, weights, keras_version, hints)
+    keras_config.add_decay_exclusions(found, compiled, weight_names)
+    findings.add(found, is_named_adam=compiled.rule is Rule.ADAM)
+    return findings
+
+
+def _add_clock(source: Source, found: Found, names: dict[str, str], compiled: Compiled) -> list[str]:
+    """Returns the keys of all counters."""
+    counters = [key for key, name in names.items() if _COUNTER.fullmatch(name)]
+    first = next(iter(names))
+    if not counters and source.tensors[first].is_scalar:  # Keras 1 gives it no name
+        counters = [first]
+    if counters:
+        found.counter = counters[-1]  # under a loss scaler, the inner optimizer's comes last
+        found.step = source.count(found.counter) // compiled.batches_per_step
+    keras_slots.add_own_clock(source, found, [key for key in names if _OWN_CLOCK.fullmatch(key)])
+    return counters
+
+
+def _pair_by_position(
+    source: Source,
+    findings: Findings,
+    found: Found,
+    keys: list[str],
+    compiled: Compiled,
+    weights: list[Weight],
+    keras_version: str,
+    hints: Hints,
+) -> None:
+    rows = _anonymous_rows(source, keys, compiled)
+    if any(source.tensors[key].shape for key in keys) and not rows:
+        findings.unpaired += keys
+        findings.notes.append(f"The variables of {_GROUP!r} are in a layout that tfadam does not know.")
+    trainable = [weight for weight in weights if not _NEVER_TRAINED.search(weight.name)]
+    orders = [trainable, sorted(trainable, key=lambda weight: weight.name)]
+    if keras_config.version_numbers(keras_version) < [2, 0, 7]:  # early versions sorted by name
+        orders.reverse()
+    frozen = set(_frozen_layers(source.config))
+    pairings = (keras_order.pairing(source, [_chain(order, frozen)], rows) for order in orders)
+    paired = next((each for each in pairings if each.is_possible), keras_order.Pairing(None, is_possible=False))
+    keras_order.record(source, findings, found, rows, paired, hints)
+    if rows and "pairing" not in found.assumed and not keras_slots.fits_the_hint(source, rows, hints):
+        found.assumed.append("pairing")
+
+
+def _anonymous_rows(source: Source, keys: list[str], compiled: Compiled) -> list[Row]:
     """All m, then all v; then, in versions that know AMSGrad, all vhat or placeholders for them."""
-    for blocks in (3, 2) if "amsgrad" in config else (2, 3):
-        count, rest = divmod(len(keys), blocks)
-        if not rest and keras_common.shapes(source, keys[:count]) == keras_common.shapes(
-            source, keys[count : 2 * count]
-        ):
-            return [keys[index::count][: 3 if config.get("amsgrad") else 2] for index in range(count)]
+    for list_count in (3, 2) if "amsgrad" in compiled.config else (2, 3):
+        count, remainder = divmod(len(keys), list_count)
+        ms, vs, vhats = keys[:count], keys[count : 2 * count], keys[2 * count :]
+        if remainder == 0 and source.shapes(ms) == source.shapes(vs):
+            columns = [ms, vs, vhats] if compiled.config.get("amsgrad") and vhats else [ms, vs]
+            return [Row(SlotKeys(*moments)) for moments in zip(*columns)]
     return []
 
 
-def _by_position(source: Source, slots: list[list[str]], weights: dict[str, str]) -> list[str | None]:
-    root = source.details["attributes"][""]
-    frozen = set(_frozen(json.loads(root.get("model_config", "{}"))))
-    trainable = [key for key, name in weights.items() if "/moving_" not in name and not frozen & set(key.split("/"))]
-    orders = [trainable, sorted(trainable, key=weights.__getitem__)]
-    version = [int(number) for number in re.findall(r"\d+", root.get("keras_version", ""))]
-    for order in reversed(orders) if version < [2, 0, 7] else orders:  # early versions sorted by name
-        if keras_common.shapes(source, order) == keras_common.shapes(source, [keys[0] for keys in slots]):
-            return list(order)
-    return [None] * len(slots)
+def _chain(weights: list[Weight], frozen: set[str]) -> list[Layer]:
+    def innermost_layer(weight: Weight) -> tuple[str, str]:
+        return weight.layer, weight.name.rpartition("/")[0]
+
+    return [
+        Layer([weight.key for weight in members], is_flagged_frozen=bool(frozen & {layer, *scope.split("/")}))
+        for (layer, scope), members in itertools.groupby(weights, innermost_layer)
+    ]
 
 
-def _frozen(layer: Any) -> Iterator[str]:
-    config = layer.get("config", {})
-    if isinstance(config, dict) and config.get("trainable") is False:
-        yield config["name"]
-    for inner in config if isinstance(config, list) else config.get("layers", ()):
-        yield from _frozen(inner)
+def _frozen_layers(layer: _json.Object) -> Iterator[str]:
+    config = _json.as_object(layer.get("config"))
+    if config.get("trainable") is False:
+        yield _json.as_text(config.get("name"))
+    for inner in keras_layers.inner_layers(layer):
+        yield from _frozen_layers(inner)

@@ -1,107 +1,130 @@
-"""The order of a model's trainable weights, which `.keras` and `.weights.h5` do not record.
+"""Which weights a list of unnamed moments belongs to.
 
-Groups are named by class, and numbered in the model's order: `dense`, `conv2d`, `dense_1`. So the
-layers of each class form a *chain* whose order is known; a configuration joins the chains into one.
-The model's order is an interleaving of the chains that has the shapes of the optimizer's moments.
+The moments follow the model's trainable weights, whose order a file tells only in part: it gives *chains* of
+layers, each in a known order. The model's order is an interleaving of the chains that has the moments' shapes.
+Any layer may be left out, as frozen.
 """
 
+import bisect
+import functools
 import itertools
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
-from tfadam.checkpoint._pairing.keras_common import shapes
-from tfadam.checkpoint._stored import Source
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing import keras_slots
+from tfadam.checkpoint._pairing.found import Findings, Found, Hints
+from tfadam.checkpoint._pairing.keras_slots import Row
 
-Chain: TypeAlias = list[list[str]]  # layers, each as the keys of its trainable weights
-
-_SUBLAYERS = ("query_dense", "key_dense", "value_dense", "output_dense", "forward_layer", "backward_layer")
-_MOST_STATES = 200_000
+_MOST_VISITS = 200_000
 
 
-def variable_groups(source: Source) -> dict[str, list[str]]:
-    groups: dict[str, dict[int, str]] = defaultdict(dict)
-    for key in source.tensors:
-        if match := re.fullmatch(r"(?:(.*)/)?vars/(\d+)", key):
-            groups[match[1] or ""][int(match[2])] = key
-    return {group: [keys[index] for index in sorted(keys)] for group, keys in groups.items()}
+class Layer(NamedTuple):
+    keys: list[str]  # of the weights that can be trained
+    is_flagged_frozen: bool = False
+    stage: int | None = None  # layers of an earlier stage come first, whatever their chain
 
 
-def chains(source: Source, groups: dict[str, list[str]]) -> list[Chain]:
-    layers: dict[tuple[Any, ...], list[tuple[int, list[str]]]] = defaultdict(list)
-    for group, keys in groups.items():
-        path = _path(group)
-        names = [name for name, _ in path]
-        keys = [key for key in keys if source.tensors[key].is_float]
-        keys = keys[:-2] if names[-1].endswith("batchnormalization") else keys  # the moving statistics
-        if not keys or names[-1] == "normalization" or any("metric" in name for name in names):
-            continue
-        known = [
-            (depth, rank)
-            for depth, name in enumerate(names)
-            for rank, sublayer in enumerate(_SUBLAYERS)
-            if name == _plain(sublayer)
+Chain: TypeAlias = list[Layer]
+
+
+class Pairing(NamedTuple):
+    variables: list[str] | None  # None if it is ambiguous, or impossible
+    is_possible: bool
+    rests_on_flags: bool = False  # another would fit if `trainable` was changed after `compile`
+
+
+def pairing(source: Source, chains: Sequence[Chain], rows: Sequence[Row]) -> Pairing:
+    wanted = source.shapes([row.moments.m for row in rows])
+
+    def has_the_shape(key: str, position: int) -> bool:
+        return source.tensors[key].shape == wanted[position]
+
+    @functools.cache
+    def is_all_zero(key: str) -> bool:
+        return not source.tensors[key].load().any()
+
+    def may_own(key: str, position: int) -> bool:
+        """A bias that is still exactly zero has not been moved by these moments."""
+        if not has_the_shape(key, position):
+            return False
+        return len(wanted[position]) != 1 or not is_all_zero(key) or is_all_zero(rows[position].moments.v)
+
+    unfrozen = [[layer for layer in chain if not layer.is_flagged_frozen] for chain in chains]
+    by_flags = _orders(unfrozen, len(rows), has_the_shape)
+    if unfrozen == list(chains) or len(by_flags) > 1:
+        return Pairing(by_flags[0] if len(by_flags) == 1 else None, is_possible=bool(by_flags))
+
+    # The flags are those at the time of saving, but the moments follow those at the time of `compile`.
+    whatever_the_flags = _orders(chains, len(rows), has_the_shape)
+    if len(whatever_the_flags) == 1:
+        return Pairing(whatever_the_flags[0], is_possible=True)
+    if not by_flags or not all(may_own(key, position) for position, key in enumerate(by_flags[0])):
+        return Pairing(None, is_possible=bool(by_flags or whatever_the_flags))
+    return Pairing(by_flags[0], is_possible=True, rests_on_flags=_orders(chains, len(rows), may_own) != by_flags)
+
+
+def record(
+    source: Source, findings: Findings, found: Found, rows: Sequence[Row], paired: Pairing, hints: Hints
+) -> None:
+    keras_slots.record(source, findings, found, rows, paired.variables or [None] * len(rows), hints)
+    if paired.rests_on_flags and not keras_slots.fits_the_hint(source, rows, hints):
+        found.assumed.append("pairing")
+        cause = "it follows the layers' trainable flags, and is wrong if those changed after compile"
+        keras_slots.note_ambiguity(findings, found, cause)
+
+
+class _Partial(NamedTuple):
+    """The start of an order, as a linked list, so that extending it copies nothing."""
+
+    earlier: "_Partial | None"
+    keys: list[str]
+
+    def all_keys(self) -> list[str]:
+        layers = []
+        link: _Partial | None = self
+        while link is not None:
+            layers.append(link.keys)
+            link = link.earlier
+        return [key for keys in reversed(layers) for key in keys]
+
+
+_Progress: TypeAlias = tuple[int, ...]  # for each chain, how many of its layers have been taken or passed
+
+
+def _orders(chains: Sequence[Chain], length: int, fits: Callable[[str, int], bool]) -> list[list[str]]:
+    """Up to two orders of `length` weights, in which each fits its position. None if the search is too long."""
+    weights_before = [[0, *itertools.accumulate(len(layer.keys) for layer in chain)] for chain in chains]
+    may_skip = sum(counts[-1] for counts in weights_before) - length
+    stages = [[layer.stage for layer in chain if layer.stage is not None] for chain in chains]
+
+    def after_taking(progress: _Progress, chain_number: int, index: int) -> _Progress:
+        stage = chains[chain_number][index].stage
+        moved = [
+            done if stage is None else max(done, bisect.bisect_left(own_stages, stage))
+            for done, own_stages in zip(progress, stages)
         ]
-        depth, rank = known[0] if known else (len(path), 0)
-        layers[path[:depth]].append((rank, keys))
-    units = {path: [key for _, keys in sorted(parts) for key in keys] for path, parts in layers.items()}
+        moved[chain_number] = index + 1
+        return tuple(moved)
 
-    places = dict(_configured(source.details.get("config", {}), ()))
-    by_class = defaultdict(list)
-    for path in sorted(units):
-        holders = [path[:depth] for depth in range(len(path) + 1) if path[:depth] in places]
-        if all(places[holder] for holder in holders):
-            by_class[tuple(name for name, _ in path)].append((holders[-1] if holders else None, units[path]))
-    listed = [item for chain in by_class.values() for item in chain]
-    if all(holder for holder, _ in listed) and len(dict(listed)) == len(listed):
-        held = dict(listed)
-        return [[held[path] for path in places if path in held]]
-    return [[keys for _, keys in chain] for chain in by_class.values()]
-
-
-def _plain(name: str) -> str:
-    return name.replace("_", "").lower()
-
-
-def _path(group: str) -> tuple[tuple[str, int], ...]:
-    """`layers/dense_2` as (("layers", 0), ("dense", 2)). Keras 2 on Windows wrote backslashes."""
-    parts, path = re.split(r"[/\\]", group), []
-    for parent, part in zip(["", *parts], parts):
-        numbered = re.fullmatch(r"(.+)_(\d+)", part) if parent == "layers" else None
-        path.append((_plain(numbered[1]), int(numbered[2])) if numbered else (_plain(part), 0))
-    return tuple(path)
-
-
-def _configured(model: dict[str, Any], parent: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], bool]]:
-    """The path of each layer in the model's order, and whether it is trainable."""
-    seen: Counter[str] = Counter()
-    for layer in model.get("config", {}).get("layers", ()):
-        name = _plain(layer["class_name"])
-        path = (*parent, ("layers", 0), (name, seen[name]))
-        seen[name] += 1
-        yield path, layer["config"].get("trainable", True)
-        yield from _configured(layer, path)
-
-
-def orders(source: Source, chains: list[Chain], wanted: list[tuple[int, ...]]) -> list[list[str]]:
-    """Up to two orders of weights with the `wanted` shapes. Layers may be left out, as frozen."""
-    # For each number of weights placed: {how far each chain has got: the orders that lead there}.
-    reached: list[dict[tuple[int, ...], list[list[str]]]] = [defaultdict(list) for _ in range(len(wanted) + 1)]
-    reached[0][(0,) * len(chains)].append([])
-    sizes = [[0, *itertools.accumulate(map(len, chain))] for chain in chains]
-    spare, visits = sum(size[-1] for size in sizes) - len(wanted), 0
-    for placed, states in enumerate(reached[:-1]):
-        for progress, prefixes in states.items():
-            skipped = sum(size[index] for size, index in zip(sizes, progress)) - placed
-            for which, (chain, start) in enumerate(zip(chains, progress)):
-                for index in range(start, len(chain)):
-                    if skipped + sizes[which][index] - sizes[which][start] > spare:
-                        break
-                    if (visits := visits + 1) > _MOST_STATES:
+    # By the number of weights placed, and then by progress: up to two ways to get there.
+    reached: dict[int, dict[_Progress, list[_Partial]]] = defaultdict(lambda: defaultdict(list))
+    reached[0][(0,) * len(chains)].append(_Partial(None, []))
+    visits = 0
+    for placed in range(length):
+        for progress, partials in reached.pop(placed, {}).items():
+            for chain_number, chain in enumerate(chains):
+                for index in range(progress[chain_number], len(chain)):
+                    visits += 1
+                    if visits > _MOST_VISITS + length * len(chains):
                         return []
-                    keys = chain[index]
-                    if shapes(source, keys) == wanted[placed : placed + len(keys)]:
-                        found = reached[placed + len(keys)][(*progress[:which], index + 1, *progress[which + 1 :])]
-                        found[:] = (found + [prefix + keys for prefix in prefixes])[:2]
-    return [order for found in reached[-1].values() for order in found][:2]
+                    keys = chain[index].keys
+                    following = after_taking(progress, chain_number, index)
+                    now_placed = placed + len(keys)
+                    if sum(counts[done] for counts, done in zip(weights_before, following)) - now_placed > may_skip:
+                        break
+                    if now_placed <= length and all(fits(key, position) for position, key in enumerate(keys, placed)):
+                        ways = reached[now_placed][following]
+                        ways += [_Partial(partial, keys) for partial in partials][: 2 - len(ways)]
+    return [partial.all_keys() for ways in reached[length].values() for partial in ways][:2]

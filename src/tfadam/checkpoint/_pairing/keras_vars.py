@@ -1,101 +1,186 @@
 """`.keras` and `.weights.h5`, where state is `optimizer/vars/N` and has no names."""
 
 import itertools
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from tfadam.checkpoint._pairing import keras_common, keras_order
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, scalar
-from tfadam.checkpoint._stored import Source
+import numpy as np
+
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing import classes, keras_config, keras_layers, keras_order, keras_slots
+from tfadam.checkpoint._pairing.classes import Rule
+from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
+from tfadam.checkpoint._pairing.keras_config import Compiled
+from tfadam.checkpoint._pairing.keras_order import Chain, Pairing
+from tfadam.checkpoint._pairing.keras_slots import Row
+
+_INNER = "/inner_optimizer"
 
 
 class _Reading(NamedTuple):
-    """One way to divide an optimizer's variables."""
+    """One way to divide an optimizer's variables after its counter."""
 
-    rate: list[str]
-    extras: int  # lists of averages or accumulators
-    slots: list[list[str]]
+    rate: str | None
+    extra_lists: list[list[str]]  # averages, accumulators or both, in that order
+    moments: list[SlotKeys]
 
 
 def find(source: Source, hints: Hints) -> Findings:
-    findings, groups = Findings(), keras_order.variable_groups(source)
-    optimizers = {
-        group: keys
-        for group, keys in groups.items()
-        if "optimizer" in group.rpartition("/")[2]
-        and (source.tensors[keys[0]].shape, source.tensors[keys[0]].is_float) == ((), False)
-    }
-    findings.groups = {f"{group}/vars" for group in optimizers}
-    findings.state = {key for keys in optimizers.values() for key in keys}
-    layers = {group: keys for group, keys in groups.items() if group not in optimizers}
-    chains = keras_order.chains(source, layers)
-    compiled = (source.details.get("config", {}).get("compile_config") or {}).get("optimizer")
-    for group, keys in optimizers.items():
-        if f"{group}/inner_optimizer" not in optimizers:
-            is_models = group.partition("/")[0] == "optimizer"
-            _add(source, group, keys, compiled if is_models else None, chains, hints, findings)
-    if compiled and not optimizers:
-        findings.notes.append(f"It was compiled with {keras_common.configured(compiled)[0]!r}, but holds no state.")
+    groups = keras_layers.variable_groups(source.tensors)
+    optimizers = {group: keys for group, keys in groups.items() if _is_optimizer(source, group, keys)}
+    compiled = Compiled.of(_json.as_object(source.config.get("compile_config")).get("optimizer"))
+    findings = Findings(
+        state={key for keys in optimizers.values() for key in keys},
+        groups={f"{group}/vars" for group in optimizers},
+        names_custom_optimizer=compiled.is_custom,
+        keeps_averages=bool(compiled.config.get("use_ema")),
+    )
+    chains = keras_layers.chains(source, {group: keys for group, keys in groups.items() if group not in optimizers})
+    for group in optimizers:
+        if group + _INNER not in optimizers:
+            is_the_models = group.partition("/")[0] == "optimizer"
+            _add(source, findings, group, optimizers, compiled if is_the_models else Compiled(), chains, hints)
+    if compiled.class_name and not optimizers:
+        findings.notes.append(f"It was compiled with {compiled.class_name!r}, but holds no state.")
     return findings
 
 
+def _is_optimizer(source: Source, group: str, keys: list[str]) -> bool:
+    """An optimizer starts with its counter. A model may hold one under any attribute, but a layer list holds none."""
+    counter = source.tensors[keys[0]]
+    if not counter.is_scalar or counter.is_float:
+        return False
+    return "optimizer" in group.rpartition("/")[2] or classes.rule_of(_name(source, group)) is not Rule.UNKNOWN
+
+
+def _name(source: Source, group: str) -> str:
+    return _json.as_text(source.attributes.get(f"{group}/vars", {}).get("name"))
+
+
 def _add(
-    source: Source, group: str, keys: list[str], compiled: Any, chains: Any, hints: Hints, findings: Findings
+    source: Source,
+    findings: Findings,
+    group: str,
+    optimizers: dict[str, list[str]],
+    compiled: Compiled,
+    chains: Sequence[Chain],
+    hints: Hints,
 ) -> None:
-    class_name, config = keras_common.configured(compiled)
-    class_name = class_name or source.details["attributes"].get(f"{group}/vars", {}).get("name", "")
-    is_ours = "variant" in config or bool(re.fullmatch(r"tfadam(_\d+)?", class_name))
-    readings = [reading for reading in _readings(source, keys[1 : -3 if is_ours else None]) if _agrees(reading, config)]
-    is_adam = keras_common.is_adam(class_name)
-    if is_adam is False or (config and "beta_2" not in config) or not (is_adam or any(r.slots for r in readings)):
-        findings.not_adam(class_name or group)
+    compiled = compiled._replace(class_name=compiled.class_name or _name(source, group))
+    is_ours = "variant" in compiled.config or classes.plain(compiled.class_name) == "tfadam"
+    counter, *keys = optimizers[group]
+    keys_before_clock = keys[: -keras_slots.OWN_CLOCK_LENGTH] if is_ours else keys
+    readings = [reading for reading in _readings(source, keys_before_clock) if _agrees(reading, compiled)]
+    if compiled.rule is Rule.OTHER or (compiled.rule is Rule.UNKNOWN and not any(each.moments for each in readings)):
+        findings.not_adam(compiled.class_name or group)
         return
 
-    def orders(reading: _Reading) -> list[list[str]]:
-        wanted = keras_common.shapes(source, [slots[0] for slots in reading.slots])
-        if hints.trainable is not None and keras_common.shapes(source, hints.trainable) == wanted:
-            return [list(hints.trainable)]
-        return keras_order.orders(source, chains, wanted)
-
-    options = [(reading, order) for reading in readings for order in orders(reading)]
-    if most := max((len(order) for _, order in options), default=0):  # freezing is rarer than training
-        options = [option for option in options if len(option[1]) == most]
-    reading = options[0][0] if options else readings[0] if readings else _Reading([], 0, [])
-    certain = options and all(other == reading for other, _ in options)
-    variables = options[0][1] if certain and len(options) == 1 else [None] * len(reading.slots)
-    if not readings:
-        findings.unpaired += keys[1:]
-        findings.notes.append(f"The variables of {group!r} are in a layout that tfadam does not know.")
-
-    found = Found(group, keras_common.settings(config, "keras"))
-    if reading.rate:
-        found.settings["learning_rate"] = scalar(source, reading.rate[0])
-    found.step = scalar(source, keys[0]) // (config.get("gradient_accumulation_steps") or 1)
-    found.assumed += ["step"] if reading.extras and not config else []  # it may count accumulated batches
+    found = keras_config.new_found(group, compiled, default_variant="keras")
+    found.counter = counter
+    found.step = source.count(counter) // compiled.batches_per_step
     if is_ours:
-        keras_common.add_own_clock(source, found, keys)
-        found.assumed += [] if config else ["variant"]
-    keras_common.pair(source, findings, found, reading.slots, variables, hints if certain else Hints())
-    keras_common.add(findings, found, class_name)
+        keras_slots.add_own_clock(source, found, keys)
+    if is_ours and not compiled.config:
+        found.assumed.append("variant")
+    if not compiled.config:
+        keras_slots.note_unrecorded_decay(found, compiled.class_name)
+    if group.endswith(_INNER) and group.removesuffix(_INNER) in optimizers:
+        _add_loss_scale(found, optimizers[group.removesuffix(_INNER)])
+    if readings:
+        _pair(source, findings, found, readings, compiled, chains, hints)
+    else:
+        findings.unpaired += keys
+        findings.notes.append(f"The variables of {group!r} are in a layout that tfadam does not know.")
+    findings.add(found, is_named_adam=compiled.rule is Rule.ADAM)
+
+
+def _add_loss_scale(found: Found, wrappers_keys: list[str]) -> None:
+    found.lacks(Topic.LOSS_SCALE)
+    if len(wrappers_keys) == 4:
+        _counter, _rate, good_steps, scale = wrappers_keys
+        found.loss_scale = {"scale": scale, "good_steps": good_steps}
 
 
 def _readings(source: Source, keys: list[str]) -> Iterator[_Reading]:
-    """[rate], extras, then m and v alternating, [all vhat]: every way that the shapes allow."""
-    for rates, extras, amsgrad in itertools.product((1, 0), range(3), (0, 1)):
-        rate, rest = keys[:rates], keys[rates:]
-        count, remainder = divmod(len(rest), extras + 2 + amsgrad)
-        if remainder or keras_common.shapes(source, rate) != [()] * rates or (not count and extras + amsgrad):
+    """Every way that the shapes allow: perhaps the rate, the extra lists, m and v alternating, perhaps all vhat."""
+    for has_rate, extra_count, amsgrad in itertools.product((True, False), range(3), (False, True)):
+        if has_rate and not (keys and source.tensors[keys[0]].is_scalar):
             continue
-        pairs = rest[extras * count : (extras + 2) * count]
-        slots = [pairs[::2], pairs[1::2], *[rest[(extras + 2) * count :]] * amsgrad]
-        lists = slots + [rest[index * count : (index + 1) * count] for index in range(extras)]
-        if all(keras_common.shapes(source, each) == keras_common.shapes(source, slots[0]) for each in lists):
-            yield _Reading(rate, extras, list(map(list, zip(*slots))))
+        rest = keys[1:] if has_rate else keys
+        count, remainder = divmod(len(rest), extra_count + (3 if amsgrad else 2))
+        if remainder or (count == 0 and (extra_count or amsgrad)):
+            continue
+        remaining = iter(rest)
+        extra_lists = [list(itertools.islice(remaining, count)) for _ in range(extra_count)]
+        alternating = list(itertools.islice(remaining, 2 * count))
+        columns = [alternating[0::2], alternating[1::2]]
+        if amsgrad:
+            columns.append(list(remaining))
+        if all(source.shapes(column) == source.shapes(columns[0]) for column in columns + extra_lists):
+            yield _Reading(keys[0] if has_rate else None, extra_lists, [SlotKeys(*row) for row in zip(*columns)])
 
 
-def _agrees(reading: _Reading, config: dict[str, Any]) -> bool:
-    if not config or not reading.slots:
+def _agrees(reading: _Reading, compiled: Compiled) -> bool:
+    if not compiled.config or not reading.moments:
         return True
-    extras = bool(config.get("use_ema")) + bool(config.get("gradient_accumulation_steps"))
-    return (reading.extras, len(reading.slots[0])) == (extras, 3 if config.get("amsgrad") else 2)
+    extra_count = bool(compiled.config.get("use_ema")) + (compiled.batches_per_step > 1)
+    has_vhat = reading.moments[0].vhat is not None
+    return len(reading.extra_lists) == extra_count and has_vhat == bool(compiled.config.get("amsgrad"))
+
+
+def _pair(
+    source: Source,
+    findings: Findings,
+    found: Found,
+    readings: list[_Reading],
+    compiled: Compiled,
+    chains: Sequence[Chain],
+    hints: Hints,
+) -> None:
+    def pairing_of(reading: _Reading) -> Pairing:
+        rows = [Row(moments) for moments in reading.moments]
+        if hints.trainable is not None and keras_slots.fits_the_hint(source, rows, hints):
+            return Pairing(list(hints.trainable), is_possible=True)
+        return keras_order.pairing(source, chains, rows)
+
+    possible = [(reading, paired) for reading in readings if (paired := pairing_of(reading)).is_possible]
+    most = max((len(reading.moments) for reading, _ in possible), default=0)  # freezing is rarer than training
+    possible = [(reading, paired) for reading, paired in possible if len(reading.moments) == most]
+    reading, paired = possible[0] if possible else (readings[0], Pairing(None, is_possible=False))
+    if len(possible) != 1:
+        paired = Pairing(None, is_possible=False)
+        hints = Hints()  # the order of the weights would not tell which reading is right
+
+    if reading.rate:
+        found.settings["learning_rate"] = source.number(reading.rate)
+    rows = _rows(source, reading, compiled, paired.variables)
+    if not compiled.config and (any(row.accumulator for row in rows) or (reading.extra_lists and not paired.variables)):
+        found.assumed.append("step")  # the counter counts batches
+    keras_order.record(source, findings, found, rows, paired, hints)
+
+
+def _rows(source: Source, reading: _Reading, compiled: Compiled, variables: list[str] | None) -> list[Row]:
+    kinds = ["average", "accumulator"]
+    if len(reading.extra_lists) == 1:
+        if compiled.config:
+            are_averages = bool(compiled.config.get("use_ema"))
+        else:
+            are_averages = variables is not None and _follow_the_weights(source, reading.extra_lists[0], variables)
+        kinds = ["average"] if are_averages else ["accumulator"]
+    return [
+        Row(moments, **{kind: keys[position] for kind, keys in zip(kinds, reading.extra_lists)})
+        for position, moments in enumerate(reading.moments)
+    ]
+
+
+def _follow_the_weights(source: Source, keys: list[str], variables: list[str]) -> bool:
+    """An average lies near its weight, and a sum of gradients does not. The smallest matrix is enough to tell."""
+
+    def matrices_first(pair: tuple[str, str]) -> tuple[bool, int]:
+        stored = source.tensors[pair[0]]
+        return len(stored.shape) < 2, stored.nbytes
+
+    key, variable = min(zip(keys, variables), key=matrices_first)
+    weight = source.tensors[variable].load().astype(np.float64)
+    return bool(np.linalg.norm(source.tensors[key].load().astype(np.float64) - weight) < 0.7 * np.linalg.norm(weight))

@@ -1,114 +1,197 @@
 """Object-based checkpoints, which `tf.train.Checkpoint` and SavedModel write."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
 
-import numpy as np
+from tfadam.checkpoint._formats import bundle
+from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX, ObjectGraph
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing import classes, keras_config, keras_slots, optimizer_v2
+from tfadam.checkpoint._pairing.classes import Rule
+from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
 
-from tfadam.checkpoint import _bundle, _protos, _stored
-from tfadam.checkpoint._pairing import keras_common
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, scalar
-from tfadam.checkpoint._stored import Source, Stored
+_ATTRIBUTES_OF_OTHER_RULES = {"_u_product", "_average_gradients", "momentum_cache", "_m_cache", "rho"}
+_POWERS = ("beta1_power", "beta2_power")
+_LOSS_SCALE_ROLES = {
+    "current_loss_scale": "scale",
+    "dynamic_scale": "scale",
+    "good_steps": "good_steps",
+    "step_counter": "good_steps",
+}
 
-_NOT_ADAMS_CHILDREN = {"_u_product", "_average_gradients", "momentum_cache", "_m_cache", "rho"}
 
-
-class _Graph:
-    def __init__(self, source: Source) -> None:
-        self.proto = _protos.message("ObjectGraph").FromString(scalar(source, _bundle.OBJECT_GRAPH))
-        self.children = [{_protos.text(c.name): c.node for c in node.children} for node in self.proto.nodes]
-        self.keys: dict[int, str] = {}
-        self.names: dict[str, str] = {}
-        for index, node in enumerate(self.proto.nodes):
-            for attribute in node.attributes:
-                if attribute.name == b"VARIABLE_VALUE" and (key := _protos.text(attribute.key)) in source.tensors:
-                    self.keys[index], self.names[key] = key, _protos.text(attribute.full_name)
-
-    def variables(self, node: int) -> dict[str, str]:
-        return {name: self.keys[child] for name, child in self.children[node].items() if child in self.keys}
-
-    def members(self, node: int, name: str) -> list[str]:
-        """The variables in the list that is attribute `name` of `node`, in order."""
-        held = self.variables(self.children[node][name]) if name in self.children[node] else {}
-        return [held[index] for index in sorted(filter(str.isdecimal, held), key=int)]
-
-    def is_optimizer(self, node: int) -> bool:
-        own = self.variables(node)
-        return bool(
-            self.proto.nodes[node].slots
-            or ("_iterations" in own and "_variables" in self.children[node])
-            or ("iter" in own and "decay" in own)
-            or {"beta1_power", "beta2_power"} <= own.keys()
-        )
-
-    def state(self, node: int) -> set[str]:
-        """Keras 3 can store the model's weights under `_trainable_variables`, and nowhere else."""
-        keys = {self.keys[slot.node] for slot in self.proto.nodes[node].slots if slot.node in self.keys}
-        keys |= set(self.variables(node).values()) | set(self.members(node, "_variables"))
-        return keys - set(self.members(node, "_trainable_variables"))
+def graph_of(source: Source) -> ObjectGraph:
+    return ObjectGraph(source.tensors[bundle.OBJECT_GRAPH], source.tensors, source.path)
 
 
 def find(source: Source, hints: Hints) -> Findings:
-    graph, findings = _Graph(source), Findings()
-    nodes = list(filter(graph.is_optimizer, range(len(graph.children))))
-    findings.state = {key for node in nodes for key in graph.state(node)}
-    weights = {key: name for key, name in graph.names.items() if key not in findings.state}
-    for node in nodes:
-        if "inner_optimizer" not in graph.children[node]:
-            _add(source, graph, node, weights, hints, findings)
+    graph = graph_of(source)
+    findings = Findings()
+    optimizers = _optimizers(graph)
+    for node in optimizers:
+        findings.state |= _state_of(graph, node)
+        for slot in graph.slots(node):
+            findings.variable_of[slot.key] = slot.variable
+            if slot.name == "average":
+                findings.averages[slot.variable] = slot.key
+    for node in graph.nodes():
+        if "good_steps" in graph.variables(node):
+            findings.state.update(_loss_scale_in(graph, node).values())
+        _add_if_sonnet(graph, node, findings)
+
+    wrapper_of = {child: node for node in optimizers for child in graph.children[node].values() if child != node}
+    for node in optimizers:
+        if not any(child in optimizers and child != node for child in graph.children[node].values()):
+            wrappers = _wrappers(node, wrapper_of)
+            if found := _add_if_adam(source, graph, node, wrappers, findings, hints):
+                _add_wrappers(graph, found, node, wrappers, findings)
     return findings
 
 
-def _add(source: Source, graph: _Graph, node: int, weights: dict[str, str], hints: Hints, findings: Findings) -> None:
-    own = graph.variables(node)
-    slots: dict[str, dict[str, str]] = defaultdict(dict)
-    for slot in graph.proto.nodes[node].slots:
-        if slot.variable in graph.keys and slot.node in graph.keys:
-            slots[graph.keys[slot.variable]][_protos.text(slot.name)] = graph.keys[slot.node]
-    listed = {key: graph.names[key] for key in graph.members(node, "_variables")}
-    named = keras_common.named_slots(listed)
+def _optimizers(graph: ObjectGraph) -> list[int]:
+    """Also those that wrap another. A wrapper takes the counter, and leaves its inner optimizer without one."""
 
-    counter = own.get("iter") or own.get("_iterations")
-    name = (counter or min(own.values(), default="")).rsplit("/", 3)[0] or "optimizer"
-    hints_of_class = [graph.names[key].split("/") for key in (counter, *listed) if key]
-    classes = [part for parts in hints_of_class[:3] for part in parts[:-1] if keras_common.is_adam(part) is not None]
-    class_name = classes[0] if classes else "Adam" if "beta2_power" in own else ""
-    has_layout = (
-        all(kinds.keys() - {"vhat"} == {"m", "v"} for kinds in slots.values())
-        and ("beta2_power" in own or "beta_2" in own or named or (classes and len(listed) <= 2))
-        and not _NOT_ADAMS_CHILDREN & graph.children[node].keys()
-    )
-    if not has_layout or keras_common.is_adam(class_name) is False:
-        findings.not_adam(class_name or name)
+    def is_optimizer(node: int) -> bool:
+        own = graph.variables(node).keys()
+        is_keras_2_11_or_later = "_iterations" in own and "_variables" in graph.children[node]
+        return bool(graph.slots(node)) or is_keras_2_11_or_later or {"iter", "decay"} <= own or set(_POWERS) <= own
+
+    found = dict.fromkeys(filter(is_optimizer, graph.nodes()))
+    for node in list(found):
+        for child in graph.children[node].values():
+            if {"decay", "learning_rate"} <= graph.variables(child).keys():
+                found[child] = None
+    return list(found)
+
+
+def _state_of(graph: ObjectGraph, node: int) -> set[str]:
+    """Keras 3 can store the model's weights under `_trainable_variables`, and nowhere else."""
+    keys = {slot.key for slot in graph.slots(node)}
+    keys |= {*graph.variables(node).values(), *graph.members(node, "_variables")}
+    return keys - set(graph.members(node, "_trainable_variables"))
+
+
+def _loss_scale_in(graph: ObjectGraph, node: int) -> dict[str, str]:
+    return {_LOSS_SCALE_ROLES[name]: key for name, key in graph.variables(node).items() if name in _LOSS_SCALE_ROLES}
+
+
+def _add_if_sonnet(graph: ObjectGraph, node: int, findings: Findings) -> None:
+    """Sonnet's optimizers keep lists of variables, named SCOPE/LIST/VARIABLE after the weights that they follow."""
+    if "_variables" in graph.children[node]:
         return
+    lists = {attribute: graph.members(node, attribute) for attribute in graph.children[node]}
+    slots = [
+        key
+        for attribute, keys in lists.items()
+        if keys and all(graph.is_full_name(graph.full_names[key].partition(f"/{attribute}/")[2]) for key in keys)
+        for key in keys
+    ]
+    if slots:
+        findings.state.update(slots, graph.variables(node).values())
+        findings.not_adam(f"sonnet/{graph.full_names[slots[0]].partition('/')[0]}")
 
-    stored = {what.lstrip("_"): scalar(source, key) for what, key in own.items() if not source.tensors[key].shape}
-    variant = "keras-legacy" if "iter" in own else "tf1" if "beta2_power" in own else "keras"
-    found = Found(name, keras_common.settings(stored, variant), step=scalar(source, counter) if counter else None)
-    found.powers = [own[what] for what in ("beta1_power", "beta2_power") if what in own]
+
+def _wrappers(node: int, wrapper_of: dict[int, int]) -> list[int]:
+    """From the innermost out."""
+    wrappers: list[int] = []
+    while node in wrapper_of and wrapper_of[node] not in wrappers:
+        node = wrapper_of[node]
+        wrappers.append(node)
+    return wrappers
+
+
+def _add_wrappers(graph: ObjectGraph, found: Found, node: int, wrappers: list[int], findings: Findings) -> None:
+    for each in (node, *wrappers):
+        holder = graph.children[each].get("loss_scale", each)
+        if loss_scale := _loss_scale_in(graph, holder):
+            found.loss_scale = loss_scale
+            found.lacks(Topic.LOSS_SCALE)
+    for wrapper in wrappers:
+        if "inner_optimizer" in graph.children[wrapper]:
+            found.lacks(Topic.LOSS_SCALE)
+        else:
+            scopes = [graph.full_names[slot.key].partition("/")[0] for slot in graph.slots(wrapper)]
+            keras_config.add_wrapper(found, scopes[0] if scopes else "unnamed")
+    if findings.averages.keys() & found.slots.keys():
+        found.lacks(Topic.AVERAGES)
+
+
+def _class_name(graph: ObjectGraph, keys: Iterable[str]) -> str:
+    """An optimizer's variables are made in a scope of its name, unless a wrapper or the caller makes them."""
+    for key in keys:
+        for scope in graph.full_names[key].split("/")[:-1]:
+            if classes.rule_of(scope) is not Rule.UNKNOWN:
+                return scope
+    return ""
+
+
+def _add_if_adam(
+    source: Source, graph: ObjectGraph, node: int, wrappers: list[int], findings: Findings, hints: Hints
+) -> Found | None:
+    own = {name: key for name, key in graph.variables(node).items() if source.tensors[key].is_scalar}
+    first_key = own.get("iter") or own.get("_iterations") or min(own.values(), default="")
+    name = first_key.removesuffix(VARIABLE_SUFFIX).rpartition("/")[0] or "optimizer"
+    slots: dict[str, dict[str, str]] = defaultdict(dict)
+    for slot in graph.slots(node):
+        slots[slot.variable][slot.name] = slot.key
+
+    if "_iterations" in own:
+        return _add_keras(source, graph, node, name, findings, hints)
+    if set(_POWERS) <= own.keys():
+        return _add_tensorflow_1(graph, name, own, slots, findings)
+    counters = [graph.variables(each)["iter"] for each in (node, *wrappers) if "iter" in graph.variables(each)]
+    if counters:
+        own["iter"] = counters[0]
+    return optimizer_v2.adam(source, findings, name, _class_name(graph, own.values()), own, slots)
+
+
+def _add_tensorflow_1(
+    graph: ObjectGraph, name: str, own: dict[str, str], slots: dict[str, dict[str, str]], findings: Findings
+) -> Found | None:
+    """Its slots' names end in the optimizer's."""
+    families = {graph.full_names[key].rpartition("/")[2] for kinds in slots.values() for key in kinds.values()}
+    others = [
+        family for family in families if classes.rule_of(family) is Rule.OTHER and classes.plain(family) != "nadam"
+    ]
+    if others or own.keys() != set(_POWERS) or any(kinds.keys() != {"m", "v"} for kinds in slots.values()):
+        findings.not_adam(min(others, default=name))
+        return None
+    found = Found(name, {"variant": "tf1"}, powers=[own[power] for power in _POWERS])
+    found.slots = {variable: SlotKeys(kinds["m"], kinds["v"]) for variable, kinds in slots.items()}
+    for family in families:
+        keras_slots.note_unrecorded_decay(found, family)
+    findings.add(found, is_named_adam=True)
+    return found
+
+
+def _add_keras(
+    source: Source, graph: ObjectGraph, node: int, name: str, findings: Findings, hints: Hints
+) -> Found | None:
+    """Keras 2.11 and later keep all their variables in one list."""
+    own = graph.variables(node)
+    listed = graph.members(node, "_variables")
+    rows = keras_slots.named_rows({key: graph.full_names[key] for key in listed})
+    class_name = _class_name(graph, [own["_iterations"], *listed[:2], *(row.moments.m for row in rows[:1])])
+    has_taken_no_step = len(listed) <= 2 and classes.rule_of(class_name) is Rule.ADAM
+    is_other = classes.rule_of(class_name) is Rule.OTHER or _ATTRIBUTES_OF_OTHER_RULES & graph.children[node].keys()
+    if is_other or not (rows or has_taken_no_step):
+        findings.not_adam(class_name or name)
+        return None
+
+    found = Found(name, {"variant": "keras"}, counter=own["_iterations"], step=source.count(own["_iterations"]))
+    if "_learning_rate" in own:
+        found.settings["learning_rate"] = source.number(own["_learning_rate"])
+    else:
+        found.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
     if "_count_is_known" in own:
-        keras_common.add_own_clock(source, found, list(listed))
+        keras_slots.add_own_clock(source, found, listed)
         found.assumed.append("variant")
-    if graph.members(node, "_accumulated_gradients"):
+    if any(row.accumulator for row in rows):
         found.step = None
         findings.notes.append(f"{name!r} accumulates gradients, so its counter is not the number of updates.")
-    if named:
-        variables = keras_common.variables_by_name(source, named, weights, graph.members(node, "_trainable_variables"))
-        keras_common.pair(source, findings, found, [keys for _, keys in named], variables, hints)
-    else:
-        found.slots = {key: [kinds[kind] for kind in sorted(kinds)] for key, kinds in slots.items()}
-        found.settings |= {"amsgrad": True} if any("vhat" in kinds for kinds in slots.values()) else {}
-    keras_common.add(findings, found, class_name)
-
-
-def without(source: Source, state: set[str]) -> Stored:
-    """The object graph with no trace of the `state` keys. TensorFlow would look for every one it names."""
-    graph = _Graph(source)
-    gone = {node for node, key in graph.keys.items() if key in state}
-    for index, node in enumerate(graph.proto.nodes):
-        kept: list[Any] = [child for child in node.children if child.node not in gone]
-        del node.slots[:], node.children[:]
-        node.children.extend(kept)
-        if index in gone:
-            del node.attributes[:]
-    return _stored.in_memory(np.array(graph.proto.SerializeToString(), object))
+    keras_slots.note_unrecorded_decay(found, class_name)
+    weight_names = {key: full_name for key, full_name in graph.full_names.items() if key not in findings.state}
+    variables = keras_slots.variables_by_name(source, rows, weight_names, graph.members(node, "_trainable_variables"))
+    keras_slots.record(source, findings, found, rows, variables, hints)
+    findings.add(found, is_named_adam=classes.rule_of(class_name) is Rule.ADAM)
+    return found

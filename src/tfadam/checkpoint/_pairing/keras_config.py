@@ -1,0 +1,265 @@
+"""From the configuration that Keras stores of an optimizer to our settings, and to what they leave out."""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+from tfadam import _schedules
+from tfadam._messages import listed
+from tfadam._schedules import StoredSchedule
+from tfadam._settings import CLIP_LIMITS
+from tfadam._variants import VARIANTS
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._pairing import classes
+from tfadam.checkpoint._pairing.classes import Rule
+from tfadam.checkpoint._pairing.found import Found, Topic
+
+_SETTING_OF_KEY = {"beta_1": "beta1", "beta_2": "beta2"} | {
+    key: key for key in ("epsilon", "amsgrad", "lazy", "nesterov", *CLIP_LIMITS)
+}
+_KERAS_OPTIONS = (
+    "use_ema",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+    "gradient_accumulation_steps",
+    "loss_scale_factor",
+)
+_KNOWN_KEYS = {
+    *_SETTING_OF_KEY, *_KERAS_OPTIONS, "name", "lr", "learning_rate", "decay", "variant", "jit_compile",
+    "is_legacy_optimizer",
+}  # fmt: skip
+_KEYS_OF_OTHER_RULES = {
+    "sma_threshold",
+    "rectify",
+    "final_lr",
+    "schedule_decay",
+    "exclude_from_layer_adaptation",
+    "rho",
+}
+_WARMUP_KEYS = {"warmup_steps", "decay_steps", "min_lr", "weight_decay", "weight_decay_pattern"}
+
+
+class Compiled(NamedTuple):
+    """The optimizer that a model was compiled with, from inside any wrappers."""
+
+    class_name: str = ""
+    config: _json.Object = {}  # noqa: RUF012  (it is never changed)
+    wrappers: tuple[str, ...] = ()
+    is_custom: bool = False  # Keras cannot build it again without someone's code
+
+    @classmethod
+    def of(cls, serialized: object) -> "Compiled":
+        if isinstance(serialized, str):
+            return cls(class_name=serialized)
+        outer = _json.as_object(serialized)
+        class_name = _json.as_text(outer.get("class_name"))
+        config = _json.as_object(outer.get("config"))
+        rate = config.get("learning_rate")
+        has_custom_rate = isinstance(rate, dict) and _keras_schedule(rate) is None
+        is_custom = bool(class_name) and (not classes.is_keras_own(class_name) or not _is_from_keras(outer))
+        wrapped = config.get("inner_optimizer") or config.get("optimizer")
+        if not wrapped:
+            return cls(class_name, config, is_custom=is_custom or has_custom_rate)
+        inner = cls.of(wrapped)
+        return inner._replace(wrappers=(class_name, *inner.wrappers), is_custom=is_custom or inner.is_custom)
+
+    @property
+    def rule(self) -> Rule:
+        """A class of the user's own may be Adam only if it has the arguments of Keras's."""
+        by_name = classes.rule_of(self.class_name)
+        if by_name is not Rule.UNKNOWN or not self.config:
+            return by_name
+        has_adams_arguments = {"beta_1", "beta_2", "amsgrad"} <= self.config.keys()
+        return Rule.UNKNOWN if has_adams_arguments and not _KEYS_OF_OTHER_RULES & self.config.keys() else Rule.OTHER
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether it descends from the optimizers before Keras 2.11."""
+        return "use_ema" not in self.config or bool(self.config.get("is_legacy_optimizer"))
+
+    @property
+    def batches_per_step(self) -> int:
+        steps = self.config.get("gradient_accumulation_steps")
+        return steps if isinstance(steps, int) and steps > 1 else 1
+
+
+def _is_from_keras(serialized: _json.Object) -> bool:
+    return "module" not in serialized or _json.as_text(serialized["module"]).startswith(("keras", "tf_keras"))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float))
+
+
+def new_found(name: str, compiled: Compiled, default_variant: str, keras_version: str = "") -> Found:
+    config = compiled.config
+    variant = config.get("variant")
+    if not (isinstance(variant, str) and variant in VARIANTS):
+        variant = "keras-legacy" if config and compiled.is_legacy else default_variant
+    found = Found(name, {"variant": variant})
+    found.settings |= {setting: config[key] for key, setting in _SETTING_OF_KEY.items() if _is_number(config.get(key))}
+    _add_rate(found, compiled, keras_version)
+    understood = _KNOWN_KEYS | _add_decay(found, compiled)
+    _correct_clipping(found, keras_version)
+    _add_keras_options(found, compiled)
+    add_class(found, compiled.class_name)
+    for wrapper in compiled.wrappers:
+        add_wrapper(found, wrapper)
+    if config and classes.rule_of(compiled.class_name) is Rule.UNKNOWN:
+        found.lacks(Topic.CLASS, f"The run used the class {compiled.class_name!r}, whose rule may differ from Adam's.")
+    if own_options := [f"{key}={value}" for key, value in config.items() if key not in understood]:
+        found.lacks(Topic.OWN_OPTIONS, f"{compiled.class_name!r} has options of its own: {listed(own_options)}.")
+    return found
+
+
+def add_class(found: Found, class_name: str) -> None:
+    if classes.plain(class_name) == "lazyadam":
+        found.settings["lazy"] = True
+        if found.settings.get("amsgrad"):
+            found.lacks(Topic.OWN_OPTIONS, "LazyAdam ignores amsgrad in sparse steps. Pass amsgrad=False for a table.")
+
+
+def add_wrapper(found: Found, wrapper: str) -> None:
+    if classes.plain(wrapper).startswith("lossscale"):
+        found.lacks(Topic.LOSS_SCALE)
+    else:
+        found.lacks(Topic.WRAPPER, f"Adam ran inside the wrapper {wrapper!r}, which tfadam does not reproduce.")
+
+
+def _add_rate(found: Found, compiled: Compiled, keras_version: str) -> None:
+    config = compiled.config
+    stored = config.get("learning_rate", config.get("lr"))
+    if stored is None:
+        return
+    rate = _number_or_schedule(stored)
+    if rate is None:
+        name = _json.as_object(stored).get("class_name")
+        found.lacks(Topic.RATE, f"The learning rate came from the custom schedule {name!r}, whose code is not stored.")
+        return
+    decay = config.get("decay")
+    if compiled.is_legacy and _is_number(decay) and decay:
+        rate = _schedules.LegacyDecay(rate, decay, by_reciprocal=_is_standalone_keras(keras_version))
+    if _is_adam_warmup(compiled) and isinstance(rate, float):
+        rate = _schedules.LinearWarmup(rate, config["warmup_steps"], config["decay_steps"], config["min_lr"])
+    found.settings["learning_rate"] = rate
+
+
+def _number_or_schedule(stored: object) -> float | StoredSchedule | None:
+    stored = _plain_value(stored)
+    return float(stored) if isinstance(stored, (int, float)) else _keras_schedule(_json.as_object(stored))
+
+
+def _plain_value(value: object) -> object:
+    """Keras wraps tuples, NumPy arrays and tensors."""
+    wrapper = _json.as_object(value)
+    if wrapper.get("class_name") in ("__tuple__", "__numpy__", "__tensor__"):
+        content = wrapper.get("items", wrapper.get("config"))
+        value = content.get("value") if isinstance(content, dict) else content
+    return tuple(map(_plain_value, value)) if isinstance(value, list) else value
+
+
+def _keras_schedule(serialized: _json.Object) -> StoredSchedule | None:
+    """None unless it is one of Keras's own, with plain numbers for arguments."""
+    class_name = _json.as_text(serialized.get("class_name"))
+    config = _json.as_object(serialized.get("config"))
+    if class_name == "StoredSchedule" or class_name == "tfadam>StoredSchedule":
+        return _schedules.from_data(config) if "schedule" in config else None
+    kind = _schedules.KERAS_SCHEDULES.get(class_name)
+    if kind is None or not _is_from_keras(serialized):
+        return None
+    arguments = {name: _plain_value(value) for name, value in config.items() if name != "name" and value is not None}
+    fields = dataclasses.fields(kind)
+    required = {field.name for field in fields if field.default is dataclasses.MISSING}
+    takes_lists = kind is _schedules.PiecewiseConstantDecay
+    are_numbers = all(
+        (isinstance(value, tuple) and value and all(map(_is_number, value))) if takes_lists else _is_number(value)
+        for value in arguments.values()
+    )
+    return kind(**arguments) if are_numbers and required <= arguments.keys() <= {f.name for f in fields} else None
+
+
+def _is_adam_warmup(compiled: Compiled) -> bool:
+    """keras-bert's class, with all of its arguments."""
+    numbers = ("warmup_steps", "decay_steps", "min_lr", "weight_decay", "beta_1", "beta_2")
+    is_named = classes.plain(compiled.class_name) in ("adamwarmup", "adamwarmupv1", "adamwarmupv2")
+    return is_named and all(_is_number(compiled.config.get(key)) for key in numbers)
+
+
+def _add_decay(found: Found, compiled: Compiled) -> set[str]:
+    """Returns the keys that it has understood. Among legacy classes, `weight_decay` means what each author chose."""
+    config = compiled.config
+    settings = found.settings
+    if _is_adam_warmup(compiled) and "learning_rate" in settings:
+        if config["weight_decay"]:
+            settings["weight_decay"] = _schedules.DecayByStepSize(
+                config["weight_decay"], settings["learning_rate"], settings["beta1"], settings["beta2"]
+            )
+        if config["weight_decay"] and config.get("weight_decay_pattern") is not None:
+            sentence = f"Only variables whose names contain one of {config['weight_decay_pattern']} decayed."
+            found.lacks(Topic.DECAY_EXCLUSIONS, sentence)
+        return _WARMUP_KEYS
+    is_addons = compiled.is_legacy and classes.plain(compiled.class_name) == "adamw"
+    if compiled.is_legacy and not is_addons:
+        return set()
+    if config.get("weight_decay"):
+        decay = _number_or_schedule(config["weight_decay"])
+        if decay is None:
+            found.lacks(Topic.DECAY, "The weight decay came from a custom schedule, whose code is not stored.")
+        else:
+            settings["weight_decay"] = decay
+        if not is_addons:
+            found.lacks(Topic.DECAY_EXCLUSIONS)
+    return {"weight_decay", "exclude_from_weight_decay"}
+
+
+def add_decay_exclusions(found: Found, compiled: Compiled, names: dict[str, str]) -> None:
+    """TensorFlow Addons stores its patterns. `names` has the name in TensorFlow of each key."""
+    patterns = [_json.as_text(pattern) for pattern in _json.as_list(compiled.config.get("exclude_from_weight_decay"))]
+    if not patterns or "weight_decay" not in found.settings:
+        return
+    if all(re.fullmatch(r"[\w/]+", pattern) for pattern in patterns) and all(key in names for key in found.slots):
+        excluded = [key for key in found.slots if any(pattern in names[key] for pattern in patterns)]
+        found.settings["exclude_from_weight_decay"] = excluded
+    else:  # a regular expression from a file is not run
+        found.lacks(Topic.DECAY_EXCLUSIONS, f"Variables whose names match {listed(patterns)} did not decay.")
+
+
+def version_numbers(keras_version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,9}", keras_version)]
+
+
+def _is_standalone_keras(keras_version: str) -> bool:
+    """Keras up to 2.3 had optimizers of its own. TensorFlow's copy of those versions ends in "-tf"."""
+    return bool(keras_version) and version_numbers(keras_version) < [2, 4] and not keras_version.endswith("-tf")
+
+
+def _correct_clipping(found: Found, keras_version: str) -> None:
+    settings = found.settings
+    for limit in CLIP_LIMITS:
+        if limit in settings and settings[limit] <= 0:  # which meant no clipping
+            del settings[limit]
+    limits = [limit for limit in CLIP_LIMITS if limit in settings]
+    if not (limits and keras_version):
+        return
+    version = version_numbers(keras_version)
+    if _is_standalone_keras(keras_version) and "clipnorm" in settings:
+        settings["global_clipnorm"] = settings.pop("clipnorm")
+    if keras_version == "2.2.4-tf":
+        found.lacks(
+            Topic.CLIPPING,
+            f"The run set {' and '.join(limits)}, but `fit` in TensorFlow 2.0 and 2.1 ignored clipping, and "
+            "TensorFlow 1.13 to 2.1 all write this version of the file.",
+        )
+    elif len(limits) > 1 and version < [2, 5]:  # both TensorFlow 2.3 and 2.4 call their Keras 2.4.0
+        found.lacks(
+            Topic.CLIPPING,
+            "Keras and TensorFlow up to 2.3 clipped the norm before the value; tfadam clips the value first.",
+        )
+
+
+def _add_keras_options(found: Found, compiled: Compiled) -> None:
+    found.keras_options = {key: compiled.config[key] for key in _KERAS_OPTIONS if _is_number(compiled.config.get(key))}
+    if compiled.config.get("use_ema"):
+        found.lacks(Topic.AVERAGES)
+    if compiled.batches_per_step > 1:
+        found.lacks(Topic.ACCUMULATION)

@@ -1,0 +1,119 @@
+"""The layers of a `.keras` or `.weights.h5` file.
+
+Their groups are named by class, and numbered in the model's order: `dense`, `conv2d`, `dense_1`.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing.keras_order import Chain, Layer
+
+# The parts of Keras's own layers, in the order of their weights.
+_SUBLAYERS = ("querydense", "keydense", "valuedense", "outputdense", "forwardlayer", "backwardlayer")
+_MOVING_STATISTICS = 2
+
+
+class Step(NamedTuple):
+    """One part of a group's path: `dense_2` in a list of layers is ("dense", 2)."""
+
+    name: str  # in lower case, without underscores
+    number: int = 0
+
+
+LayerPath: TypeAlias = tuple[Step, ...]
+_LAYERS = Step("layers")
+
+
+class Configured(NamedTuple):
+    """A layer as the model's configuration describes it."""
+
+    stage: int  # its place among all layers
+    class_name: str
+    config: _json.Object
+    is_frozen: bool
+
+
+def variable_groups(tensor_keys: Mapping[str, object]) -> dict[str, list[str]]:
+    """The keys in each group of `vars`, in order."""
+    groups: dict[str, dict[int, str]] = defaultdict(dict)
+    for key in tensor_keys:
+        if match := re.fullmatch(r"(?:(?P<group>.*)/)?vars/(?P<position>\d{1,9})", key):
+            groups[match["group"] or ""][int(match["position"])] = key
+    return {group: [keys[position] for position in sorted(keys)] for group, keys in groups.items()}
+
+
+def path_of(group: str) -> LayerPath:
+    parts = re.split(r"[/\\]", group.replace("_layer_checkpoint_dependencies", "layers"))  # as older Keras wrote them
+    path = []
+    for parent, part in zip(["", *parts], parts):
+        numbered = re.fullmatch(r"(.+)_(\d{1,9})", part) if parent == "layers" else None
+        path.append(Step(_plain(numbered[1]), int(numbered[2])) if numbered else Step(_plain(part)))
+    return tuple(path)
+
+
+def _plain(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+def inner_layers(layer: _json.Object) -> list[_json.Object]:
+    """A custom layer may have an argument named `layers` that holds anything."""
+    config = layer.get("config")
+    listed = config if isinstance(config, list) else _json.as_list(_json.as_object(config).get("layers"))
+    return [inner for inner in listed if isinstance(inner, dict) and "class_name" in inner]
+
+
+def configured_layers(model: _json.Object) -> dict[LayerPath, Configured]:
+    return {
+        path: Configured(stage, _json.as_text(layer["class_name"]), config, is_frozen=config.get("trainable") is False)
+        for stage, (path, layer) in enumerate(_walk(model, ()))
+        for config in [_json.as_object(layer.get("config"))]
+    }
+
+
+def _walk(model: _json.Object, parent: LayerPath) -> Iterator[tuple[LayerPath, _json.Object]]:
+    seen: Counter[str] = Counter()
+    for layer in inner_layers(model):
+        name = _plain(_json.as_text(layer["class_name"]).rpartition(">")[2])
+        path = (*parent, _LAYERS, Step(name, seen[name]))
+        seen[name] += 1
+        yield path, layer
+        yield from _walk(layer, path)
+
+
+def holders(path: LayerPath, configured: Mapping[LayerPath, Configured]) -> list[Configured]:
+    """The configured layers that contain this path, from the outermost in."""
+    return [configured[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in configured]
+
+
+def chains(source: Source, groups: Mapping[str, list[str]]) -> list[Chain]:
+    """One for each class of layer."""
+    configured = configured_layers(source.config)
+    by_class: dict[tuple[str, ...], Chain] = defaultdict(list)
+    for path, keys in sorted(_trainable_keys_by_layer(source, groups).items()):
+        around = holders(path, configured)
+        is_frozen = bool(around) and around[-1].is_frozen
+        by_class[tuple(step.name for step in path)].append(Layer(keys, is_frozen, around[-1].stage if around else None))
+    return [
+        chain if all(layer.stage is not None for layer in chain) else [layer._replace(stage=None) for layer in chain]
+        for chain in by_class.values()
+    ]
+
+
+def _trainable_keys_by_layer(source: Source, groups: Mapping[str, list[str]]) -> dict[LayerPath, list[str]]:
+    parts: dict[LayerPath, list[tuple[int, list[str]]]] = defaultdict(list)
+    for group, all_keys in groups.items():
+        path = path_of(group)
+        names = [step.name for step in path]
+        keys = [key for key in all_keys if source.tensors[key].is_float]
+        if names[-1].endswith("batchnormalization"):
+            keys = keys[:-_MOVING_STATISTICS]
+        if not keys or names[-1] == "normalization" or any("metric" in name for name in names):
+            continue
+        depth = next((depth for depth, name in enumerate(names) if name in _SUBLAYERS), len(path))
+        rank = _SUBLAYERS.index(names[depth]) if depth < len(path) else 0
+        parts[path[:depth]].append((rank, keys))
+    return {path: [key for _, keys in sorted(ranked) for key in keys] for path, ranked in parts.items()}

@@ -1,0 +1,140 @@
+"""Keras's slots: what their names say, and recording their pairs with the weights."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing import classes
+from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
+
+OWN_CLOCK_LENGTH = 3
+_KINDS = {
+    "m": "m", "momentum": "m", "v": "v", "velocity": "v", "vhat": "vhat", "velocity_hat": "vhat",
+    "average": "average", "gradient_accumulator": "accumulator",
+}  # fmt: skip
+_SLOT_NAMES = [
+    re.compile(
+        r"(?:.*/)?(?P<variable>[^/]+)_(?P<kind>momentum|velocity|velocity_hat|average|gradient_accumulator)"
+    ),  # Keras 3
+    re.compile(r"(?:.*?/)??(?P<kind>m|v|vhat|average)/(?P<variable>.+)"),  # Keras 2.11 and later
+    re.compile(r"(?P<variable>.+)/(?P<kind>m|v|vhat|average)"),  # OptimizerV2
+]
+
+
+class Row(NamedTuple):
+    """All that an optimizer keeps for one variable."""
+
+    moments: SlotKeys
+    average: str | None = None
+    accumulator: str | None = None
+    variable_name: str = ""
+
+
+def named_rows(names: Mapping[str, str]) -> list[Row]:
+    """`names` has the name that Keras gave each key, in the optimizer's order."""
+    return max((_rows_matching(pattern, names) for pattern in _SLOT_NAMES), key=len)
+
+
+def _rows_matching(pattern: re.Pattern[str], names: Mapping[str, str]) -> list[Row]:
+    columns: dict[str, list[str]] = defaultdict(list)
+    variable_names = []
+    for key, name in names.items():
+        if match := pattern.fullmatch(name.removesuffix(":0")):
+            kind = _KINDS[match["kind"]]
+            columns[kind].append(key)
+            if kind == "m":
+                variable_names.append(match["variable"])
+    count = len(variable_names)
+    if len(columns["v"]) != count or len(columns["vhat"]) not in (0, count):
+        return []
+
+    def cell(kind: str, position: int) -> str | None:
+        return columns[kind][position] if len(columns[kind]) == count else None
+
+    return [
+        Row(SlotKeys(m, v, cell("vhat", position)), cell("average", position), cell("accumulator", position), name)
+        for position, (name, m, v) in enumerate(zip(variable_names, columns["m"], columns["v"]))
+    ]
+
+
+def variables_by_name(
+    source: Source, rows: Sequence[Row], weight_names: Mapping[str, str], in_optimizers_order: Sequence[str] = ()
+) -> list[str | None]:
+    """The key of each row's variable. `in_optimizers_order` settles a name that several variables have."""
+    keys_by_name = defaultdict(list)
+    for key, name in weight_names.items():
+        keys_by_name[name.removesuffix(":0").replace("/", "_")].append(key)
+    variables: list[str | None] = []
+    taken = set()
+    for row in rows:
+        parts = row.variable_name.split("/")
+        endings = ["_".join(parts[start:]) for start in range(len(parts))]  # without the optimizer's own scopes
+        named = next((keys_by_name[ending] for ending in endings if ending in keys_by_name), [])
+        fitting = [key for key in named if source.tensors[key].shape == source.tensors[row.moments.m].shape]
+        if len(fitting) > 1:
+            fitting = [key for key in in_optimizers_order if key in fitting]
+        variables.append(next((key for key in fitting if key not in taken), None))
+        taken.add(variables[-1])
+    return variables
+
+
+def fits_the_hint(source: Source, rows: Sequence[Row], hints: Hints) -> bool:
+    if hints.trainable is None:
+        return False
+    return source.shapes(hints.trainable) == source.shapes([row.moments.m for row in rows])
+
+
+def record(
+    source: Source, findings: Findings, found: Found, rows: Sequence[Row], variables: Sequence[str | None], hints: Hints
+) -> None:
+    """The caller's `trainable` replaces the variables that the file suggests, if its shapes fit."""
+    if hints.trainable is not None and fits_the_hint(source, rows, hints):
+        variables = hints.trainable
+    elif hints.trainable is not None:
+        findings.notes.append(f"trainable does not have the shapes of the moments of {found.name!r}.")
+    found.settings["amsgrad"] = any(row.moments.vhat for row in rows) or found.settings.get("amsgrad", False)
+
+    lost = 0
+    for variable, row in zip(variables, rows):
+        if variable is None:
+            findings.unpaired += row.moments.all()
+            lost += 1
+            continue
+        found.slots[variable] = row.moments
+        if row.average:
+            findings.averages[variable] = row.average
+        if row.accumulator:
+            found.accumulators[variable] = row.accumulator
+    if any(row.average for row in rows):
+        found.lacks(Topic.AVERAGES)
+    if any(row.accumulator for row in rows):
+        found.lacks(Topic.ACCUMULATION)
+    if lost:
+        note_ambiguity(
+            findings, found, f"the file cannot tell which weights {lost} moments of {found.name!r} belong to"
+        )
+
+
+def note_ambiguity(findings: Findings, found: Found, cause: str) -> None:
+    sentence = (
+        f"The pairing is ambiguous: {cause}. Give the weights' keys in the model's order as trainable (--trainable)."
+    )
+    findings.notes.append(sentence)
+    found.lacks(Topic.PAIRING, sentence)
+
+
+def add_own_clock(source: Source, found: Found, keys: Sequence[str]) -> None:
+    """`tfadam.keras.Adam` ends its variables with both powers, and whether its counter is the count."""
+    if len(keys) < OWN_CLOCK_LENGTH:
+        return
+    *found.powers, count_is_known = keys[-OWN_CLOCK_LENGTH:]
+    if not source.number(count_is_known):
+        found.step = None
+
+
+def note_unrecorded_decay(found: Found, class_name: str) -> None:
+    """For the files that name the class and keep no configuration."""
+    if classes.plain(class_name) == "adamw" and "weight_decay" not in found.settings:
+        found.lacks(Topic.DECAY, "The run used AdamW, but its weight decay is not stored.")

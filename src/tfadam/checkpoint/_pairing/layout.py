@@ -1,0 +1,63 @@
+"""Findings as the JSON in our safetensors files. docs/checkpoints.md describes the fields."""
+
+import dataclasses
+
+from tfadam import _schedules
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing import names
+from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
+
+_PLAIN_FIELDS = ("unpaired", "notes", "name_based", "partitions", "variable_of", "averages", "other_optimizers")
+
+
+def of(findings: Findings) -> _json.Object:
+    return {
+        "optimizers": [_optimizer_as_data(found) for found in findings.optimizers],
+        "state": sorted(findings.state),
+        **{name: getattr(findings, name) for name in _PLAIN_FIELDS},
+    }
+
+
+def _optimizer_as_data(found: Found) -> _json.Object:
+    return {field.name: getattr(found, field.name) for field in dataclasses.fields(found)} | {
+        "settings": {name: _schedules.to_data(value) for name, value in found.settings.items()},
+        "slots": {variable: keys.all() for variable, keys in found.slots.items()},
+        "unsupported": {topic.value: sentence for topic, sentence in found.unsupported.items()},
+    }
+
+
+def find(source: Source, hints: Hints) -> Findings:
+    """The layout's checksum has been verified, so it is as tfadam wrote it. Layout 1 lacks some fields."""
+    layout = source.layout
+    if layout["name_based"] and hints.owners:
+        return names.find(source, hints)
+    findings = Findings(
+        optimizers=[_optimizer_from(data) for data in layout["optimizers"]],
+        state=set(layout["state"]),
+        **{name: layout[name] for name in _PLAIN_FIELDS if name in layout},
+    )
+    if layout["version"] == 1:
+        _complete_layout_1(source, findings)
+    return findings
+
+
+def _optimizer_from(data: _json.Object) -> Found:
+    found = Found(**data)
+    found.settings = {name: _schedules.from_data(value) for name, value in data["settings"].items()}
+    found.slots = {variable: SlotKeys(*keys) for variable, keys in data["slots"].items()}
+    found.unsupported = {Topic(topic): sentence for topic, sentence in data.get("unsupported", {}).items()}
+    return found
+
+
+def _complete_layout_1(source: Source, findings: Findings) -> None:
+    if findings.name_based:
+        by_names = names.find(source, Hints())
+        findings.variable_of = by_names.variable_of
+        findings.averages = by_names.averages
+    for found in findings.optimizers:
+        if found.settings["variant"] != "tf1":
+            found.lacks(
+                Topic.OLD_LAYOUT,
+                "An earlier tfadam wrote this file, and left out any schedule or wrapper. Convert the original again.",
+            )

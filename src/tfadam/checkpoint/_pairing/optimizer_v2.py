@@ -1,0 +1,54 @@
+"""The Keras optimizers of TensorFlow 2.0 to 2.10, in a checkpoint that has their variables but no configuration."""
+
+from collections.abc import Mapping
+
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._pairing import classes, keras_config
+from tfadam.checkpoint._pairing.classes import Rule
+from tfadam.checkpoint._pairing.found import Findings, Found, SlotKeys, Topic
+from tfadam.checkpoint._pairing.keras_config import Compiled
+
+_ADAMS_VARIABLES = {"iter", "learning_rate", "beta_1", "beta_2", "decay"}
+
+
+def adam(
+    source: Source,
+    findings: Findings,
+    name: str,
+    class_name: str,
+    scalars: Mapping[str, str],
+    slots: Mapping[str, Mapping[str, str]],
+) -> Found | None:
+    """Add the optimizer to the findings, and return it if it is Adam.
+
+    `scalars` has the keys of its own variables by name, and `slots` those of each variable's slots.
+    """
+    rule = classes.rule_of(class_name)
+    has_adams_slots = all(kinds.keys() - {"vhat"} == {"m", "v"} for kinds in slots.values())
+    has_only_adams_variables = scalars.keys() <= _ADAMS_VARIABLES
+    if (
+        rule is Rule.OTHER
+        or not has_adams_slots
+        or "beta_2" not in scalars
+        or not (rule is Rule.ADAM or has_only_adams_variables)
+    ):
+        findings.not_adam(class_name or name)
+        return None
+
+    config = {variable: source.number(key) for variable, key in scalars.items() if variable != "iter"}
+    if any("vhat" in kinds for kinds in slots.values()):
+        config["amsgrad"] = True
+    compiled = Compiled(class_name if rule is Rule.ADAM else "Adam", config)
+    found = keras_config.new_found(name, compiled, default_variant="keras-legacy")
+    found.slots = {variable: SlotKeys(kinds["m"], kinds["v"], kinds.get("vhat")) for variable, kinds in slots.items()}
+    if "iter" in scalars:
+        found.counter = scalars["iter"]
+        found.step = source.count(found.counter)
+    if "learning_rate" not in scalars:
+        found.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
+    if "weight_decay" in found.settings:
+        found.lacks(Topic.DECAY_EXCLUSIONS)
+    elif classes.plain(class_name) == "adamw":
+        found.lacks(Topic.DECAY, "The weight decay came from a schedule or a function, which is not stored.")
+    findings.add(found, is_named_adam=rule is Rule.ADAM)
+    return found
