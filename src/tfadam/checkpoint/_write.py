@@ -1,87 +1,174 @@
-"""`write`: weights and state under the names that TensorFlow's Saver looks for."""
+"""`write`: weights and state under the names that TensorFlow looks for."""
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
+from tfadam import _state
+from tfadam._clock import has_underflowed
+from tfadam._settings import as_tensorflow_reads
 from tfadam._state import AdamState
-from tfadam._variants import as_tensorflow_reads
-from tfadam.checkpoint import _bundle, _output, _stored
-from tfadam.checkpoint._read import StoredAdam
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint import _formats, _output, _stored
+from tfadam.checkpoint._formats import bundle
+from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX, ObjectGraph
+from tfadam.checkpoint._formats.source import Draft, Naming
+from tfadam.checkpoint._read import Origin, StoredAdam, origin_of
+from tfadam.checkpoint._stored import Stored, Tensors
 
 
 def write(
     prefix: str | os.PathLike[str],
-    weights: Mapping[str, Any],
+    weights: Mapping[str, npt.ArrayLike],
     state: AdamState | Sequence[AdamState] | None = None,
     *,
     like: StoredAdam | Sequence[StoredAdam] | None = None,
     force: bool = False,
 ) -> None:
-    """Write a name-based bundle that TensorFlow's `Saver` restores into the training graph.
+    """Write a bundle that TensorFlow restores into the training program.
+
+    It is name-based, for a `Saver`, unless the weights come from an object-based checkpoint.
 
     Args:
         weights: Arrays by variable name. Include all that the graph has, such as `global_step`.
         state: That of each optimizer, in the order of their creation. Moments take their variable's dtype.
-        like: The stored optimizer, or one for each state, whose slot names to use. Without it they are
+        like: The stored optimizer, or one for each state, whose names to use. Without it they are
             `w/Adam`, `w/Adam_1` and `beta1_power`, which a graph with scopes does not find.
         force: Replace a checkpoint at `prefix`.
     """
-    tensors = with_state(_stored.describe(weights), _as_list(state), _as_list(like))
-    with _output.staged(Path(prefix), force) as staging:
-        _bundle.write(staging, tensors, lambda size: None)
-
-
-def _as_list(states: Any) -> list[Any]:
-    return [] if states is None else [states] if isinstance(states, AdamState) else list(states)
-
-
-def with_state(
-    weights: dict[str, Stored], states: Sequence[AdamState], likes: Sequence[StoredAdam] = ()
-) -> dict[str, Stored]:
+    states = _as_list(state)
+    likes = _as_list(like)
     if likes and len(likes) != len(states):
         raise ValueError(f"like has {len(likes)} optimizers for {len(states)} states. Give one for each.")
-    if bad := [name for name in weights if not isinstance(name, str)]:
-        raise TypeError(f"the weights are keyed by {bad[0]!r}, but names must be str.")
-    tensors = {key: stored for key, stored in weights.items() if key != _bundle.OBJECT_GRAPH}
-    for state, like in zip(states, likes or states):
-        if state.vhat is not None:
-            raise ValueError("TensorFlow's AdamOptimizer has no AMSGrad. Set state.vhat to None to drop it.")
-        if state.beta1_power is None or state.beta2_power is None:
-            raise ValueError("the state has no powers, since its betas are unknown. Read it with betas (--betas).")
-        names = getattr(like, "_saver_names", None)
-        m, v = _stored.describe(state.m), _stored.describe(state.v)
-        for variable in m.keys() | v.keys():
-            shapes = [each[variable].shape if variable in each else None for each in (weights, m, v)]
-            if len(set(shapes)) > 1:
-                raise ValueError(
-                    f"{variable!r} has shape {shapes[0]} in the weights, {shapes[1]} in state.m and {shapes[2]} "
-                    "in state.v. Key all three by TensorFlow's names, in TensorFlow's layout."
-                )
-            for index, moment in enumerate((m[variable], v[variable])):
-                stored_keys = names.slots.get(variable) if names else None
-                key = stored_keys[index] if stored_keys else unused(f"{variable}/Adam", tensors)
-                tensors[key] = _cast(moment, weights[variable].dtype)
-        for index, name in enumerate(("beta1_power", "beta2_power")):
-            key = names.powers[index] if names else unused(name, tensors)
-            dtype = np.asarray(getattr(like, name)).dtype if names else None  # an integer, for a graph with beta1=0
-            tensors[key] = _stored.in_memory(np.asarray(as_tensorflow_reads(getattr(state, name)), dtype))
-    return tensors
+    if not_text := [name for name in weights if not isinstance(name, str)]:
+        raise TypeError(f"the weights are keyed by {not_text[0]!r}, but names must be str.")
+    tensors = _stored.describe(weights)
+    origins = [origin_of(each) for each in likes or states]
+    object_graph = _object_graph(weights, tensors, origins)
+
+    losses = []
+    for each, origin in zip(states, origins):
+        if origin and (origin.findings.name_based or origin.source.naming is Naming.OBJECT_GRAPH):
+            losses += add_under_stored_names(tensors, each, origin)
+        elif object_graph is None:
+            losses += add_under_default_names(tensors, each)
+        else:
+            raise ValueError("the object graph has no place for this state. Pass the stored optimizer as like.")
+    if object_graph is not None:
+        tensors[bundle.OBJECT_GRAPH] = _restricted(object_graph, tensors, Path(prefix))
+    notes = _output.write(Path(prefix), _formats.BUNDLE, Draft(tensors), force=force)
+    if losses or notes:
+        warnings.warn(" ".join([*losses, *notes]), stacklevel=2)
 
 
-def unused(name: str, taken: Mapping[str, Stored]) -> str:
+def _as_list(states: AdamState | Sequence[AdamState] | None) -> list[AdamState]:
+    if states is None:
+        return []
+    return [states] if isinstance(states, AdamState) else list(states)
+
+
+def _object_graph(
+    weights: Mapping[str, npt.ArrayLike], tensors: dict[str, Stored], origins: Sequence[Origin | None]
+) -> Stored | None:
+    """Without its graph, `tf.train.Checkpoint` would restore nothing, and say nothing."""
+    candidates = [tensors.get(bundle.OBJECT_GRAPH), _stored.object_graph_of(weights)]
+    candidates += [origin.source.tensors.get(bundle.OBJECT_GRAPH) for origin in origins if origin]
+    graph = next((each for each in candidates if each is not None), None)
+    if graph is None and not isinstance(weights, Tensors) and any(key.endswith(VARIABLE_SUFFIX) for key in tensors):
+        raise ValueError(
+            "the weights come from an object-based checkpoint, but its object graph is missing. "
+            f"Add ck.tensors[{bundle.OBJECT_GRAPH!r}] to them under that key."
+        )
+    return graph
+
+
+def _restricted(object_graph: Stored, tensors: dict[str, Stored], prefix: Path) -> Stored:
+    graph = ObjectGraph(object_graph, tensors, prefix)
+    if unknown := [key for key in tensors if key not in graph.full_names and key.endswith(VARIABLE_SUFFIX)]:
+        raise ValueError(f"the object graph does not lead to {unknown[0]!r}, so TensorFlow would not restore it.")
+    if not graph.full_names:
+        raise ValueError("the object graph leads to none of the weights. Keep their keys, or leave the graph out.")
+    return graph.restricted_to(tensors)
+
+
+def add_under_default_names(tensors: dict[str, Stored], state: AdamState) -> list[str]:
+    """As `tf.train.AdamOptimizer` names them in a graph without scopes. Returns sentences on what is lost."""
+    if state.vhat is not None:
+        raise ValueError("TensorFlow's AdamOptimizer has no AMSGrad. Set state.vhat to None to drop it.")
+    for variable, moments in _moments_by_variable(tensors, state).items():
+        for moment in moments.values():
+            tensors[unused(f"{variable}/Adam", tensors)] = moment
+    for name, power in zip(("beta1_power", "beta2_power"), _powers(state)):
+        tensors[unused(name, tensors)] = _stored.in_memory(power)
+    return _losses(state, stored_variant="tf1", has_counter=False)
+
+
+def add_under_stored_names(tensors: dict[str, Stored], state: AdamState, origin: Origin) -> list[str]:
+    source, findings, found = origin
+    written = {}
+    for variable, moments in _moments_by_variable(tensors, state).items():
+        keys = found.slots.get(variable)
+        if keys is None and not (findings.name_based and found.powers):
+            raise ValueError(f"{found.name!r} has no slots for {variable!r} in {source.path}. Leave its moments out.")
+        if ("vhat" in moments) != bool(keys and keys.vhat):
+            raise ValueError(f"of the state and {found.name!r}, only one has AMSGrad. Make state.vhat agree with it.")
+        for slot, moment in moments.items():
+            key = getattr(keys, slot) if keys else unused(f"{variable}/Adam", tensors)
+            tensors[key] = written[key] = moment
+    tensors |= {key: written[first] for key, first in findings.partitions.items() if first in written}
+
+    # What the optimizer keeps beside its moments, such as its learning rate, stays as it was.
+    other_slots = {key for each in findings.optimizers for keys in each.slots.values() for key in keys.all()}
+    if not found.powers or source.naming is Naming.OBJECT_GRAPH:
+        for key in sorted(findings.state - other_slots - tensors.keys()):
+            tensors[key] = source.tensors[key]
+    if found.powers:
+        for key, power in zip(found.powers, _powers(state)):
+            tensors[key] = _stored.cast(_stored.in_memory(power), source.tensors[key].dtype)
+    if found.counter:
+        if state.step is None:
+            raise ValueError(f"{found.name!r} needs the count. Set state.step to the number of steps taken.")
+        tensors[found.counter] = _stored.in_memory(np.array(state.step, source.tensors[found.counter].dtype))
+    return _losses(state, found.settings["variant"], has_counter=found.counter is not None)
+
+
+def _moments_by_variable(weights: Mapping[str, Stored], state: AdamState) -> dict[str, dict[str, Stored]]:
+    slots = {slot: _stored.describe(moments) for slot, moments in _state.slots_of(state).items()}
+    by_variable = {}
+    for variable in dict.fromkeys(itertools.chain(*slots.values())):
+        holders = {"the weights": weights} | {f"state.{slot}": moments for slot, moments in slots.items()}
+        shapes = {name: held[variable].shape if variable in held else None for name, held in holders.items()}
+        if len(set(shapes.values())) > 1:
+            raise ValueError(
+                f"{variable!r} has shape {', '.join(f'{shape} in {name}' for name, shape in shapes.items())}. "
+                "Key them all by TensorFlow's names, in TensorFlow's layout."
+            )
+        by_variable[variable] = {slot: _stored.cast(slots[slot][variable], weights[variable].dtype) for slot in slots}
+    return by_variable
+
+
+def _powers(state: AdamState) -> list[npt.ArrayLike]:
+    if state.beta1_power is None or state.beta2_power is None:
+        raise ValueError("the state has no powers, since its betas are unknown. Read it with betas.")
+    return [as_tensorflow_reads(state.beta1_power), as_tensorflow_reads(state.beta2_power)]
+
+
+def _losses(state: AdamState, stored_variant: str, has_counter: bool) -> list[str]:
+    losses = []
+    powers_tell_nothing = state.beta1_power is None or all(map(has_underflowed, _powers(state)))
+    if state.step is not None and not has_counter and powers_tell_nothing:
+        losses.append(f"The count, {state.step}, is lost: the bundle keeps only the powers, which have underflowed.")
+    variant = state.settings.get("variant") if isinstance(state, StoredAdam) else _state.exporting_variant(state)
+    if variant not in (None, stored_variant):
+        losses.append(f"The variant {variant!r} is lost: the bundle reads as {stored_variant!r}, whose rule differs.")
+    return losses
+
+
+def unused(name: str, taken: Container[str]) -> str:
     """`name`, numbered as TensorFlow numbers a name that is taken."""
     numbered = (f"{name}_{number}" for number in itertools.count(1))
     return next(key for key in itertools.chain([name], numbered) if key not in taken)
-
-
-def _cast(stored: Stored, dtype: str) -> Stored:
-    if stored.dtype == dtype:
-        return stored
-    size = _stored.size_of(dtype, stored.shape)
-    return Stored(dtype, stored.shape, size, lambda: np.asarray(stored.load(), _stored.numpy_dtype(dtype)))
