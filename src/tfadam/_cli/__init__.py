@@ -1,30 +1,37 @@
 """The `tfadam` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 
-from tfadam._cli import demo, edit, inspect, verify
+from tfadam._cli import demo, diff, edit, inspect, verify
 from tfadam._cli.output import printable
+
+_STATUS_OF_BROKEN_PIPE = 141
+_STATUS_OF_INTERRUPT = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="tfadam", description="TensorFlow's Adam, bit for bit, and tools for its checkpoints."
     )
+    parser.set_defaults(status_of_error=1)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, verify, inspect, edit):
+    for module in (demo, verify, inspect, diff, edit):
         module.register(commands)
     arguments = parser.parse_args(argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return arguments.run(arguments) or 0
     except BrokenPipeError:
-        return 141
+        return _STATUS_OF_BROKEN_PIPE
     except (ValueError, OSError) as error:
         print(f"tfadam: {printable(str(error))}", file=sys.stderr)
-        return 1
+        return arguments.status_of_error
     except KeyboardInterrupt:
         print("tfadam: interrupted", file=sys.stderr)
-        return 130
+        return _STATUS_OF_INTERRUPT

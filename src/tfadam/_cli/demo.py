@@ -3,11 +3,10 @@
 import argparse
 import importlib.util
 import json
-from typing import Any
 
 import numpy as np
 
-from tfadam._cli.output import print_table
+from tfadam._cli.output import Commands, print_table
 from tfadam._numpy import Adam
 from tfadam._state import Array
 from tfadam._verify.problems import RECORDINGS
@@ -15,7 +14,7 @@ from tfadam._verify.problems import RECORDINGS
 _STEPS = 5
 
 
-def register(commands: Any) -> None:
+def register(commands: Commands) -> None:
     about = "fit a line with Adam, step by step, beside TensorFlow's figures"
     commands.add_parser("demo", help=about, description=about).set_defaults(run=_run)
 

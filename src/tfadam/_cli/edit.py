@@ -1,72 +1,132 @@
-"""`tfadam convert`, `strip` and `reset`."""
+"""`tfadam convert`, `strip`, `reset` and `rename`."""
 
 import argparse
+import contextlib
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from tfadam._cli import output, source
-from tfadam.checkpoint import Checkpoint, _edit, _output
+from tfadam._cli.output import Commands
+from tfadam.checkpoint import _output
+from tfadam.checkpoint._edits import convert, rename, reset, strip
+from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint._read import Contents
+
+_BUNDLE_OR_SAFETENSORS = "NAME.safetensors; any other name is a bundle's prefix"
 
 
-def register(commands: Any) -> None:
-    def add(name: str, about: str, destination: str, plan: Callable[[Checkpoint, Any], _edit.Plan]) -> Any:
+def register(commands: Commands) -> None:
+    def add(
+        name: str, run: Callable[[argparse.Namespace], None], about: str, destination: str
+    ) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=about, description=f"{about}. The source is never changed.")
         source.add_arguments(parser, "SRC")
         parser.add_argument("destination", metavar="DST", type=Path, help=destination)
         parser.add_argument("--force", action="store_true", help="replace DST if it exists")
-        parser.set_defaults(run=_run, plan=plan)
+        parser.set_defaults(run=run)
         return parser
 
-    convert = add(
-        "convert",
-        "write any checkpoint as safetensors, or as a name-based bundle",
-        "NAME.safetensors; any other name is a bundle's prefix",
-        lambda ck, given: _edit.convert(ck, given.destination, given.state),
+    parser = add(
+        "convert", _convert, "write any checkpoint as safetensors, or as a name-based bundle", _BUNDLE_OR_SAFETENSORS
     )
-    convert.add_argument(
-        "--state", action=argparse.BooleanOptionalAction,
+    parser.add_argument(
+        "--state",
+        action=argparse.BooleanOptionalAction,
         help="keep the optimizer's state (default: in a bundle, but not in safetensors)",
-    )  # fmt: skip
+    )
+    parser.add_argument(
+        "--ema",
+        action="store_true",
+        help="write the moving averages as the weights; DST may then also be a Keras file of the source's kind",
+    )
+
     add(
         "strip",
+        _strip,
         "keep only the weights, in the same kind of checkpoint",
         "a prefix for a bundle, else a file name",
-        lambda ck, given: _edit.strip(ck, given.destination),
     )
-    reset = add(
-        "reset",
-        "give a name-based checkpoint fresh Adam slots and powers, also if it has none",
-        "the new bundle's prefix",
-        lambda ck, given: _edit.reset(ck, given.variables, given.betas, given.scope),
-    )
-    reset.add_argument(
-        "--variables", nargs="+", action="extend", default=[], metavar="PATTERN",
+
+    about = "give a name-based checkpoint fresh Adam slots and powers, also if it has none"
+    parser = add("reset", _reset, about, _BUNDLE_OR_SAFETENSORS)
+    parser.add_argument(
+        "--variables",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
         help="names or shell patterns; other variables keep what they have "
         "(default: those that have slots, or else all floating-point weights)",
-    )  # fmt: skip
-    reset.add_argument("--scope", default="", help="the variable scope in which the graph calls minimize")
+    )
+    parser.add_argument("--scope", default="", help="the variable scope in which the graph calls minimize")
+    parser.add_argument("--global-step", type=int, metavar="N", help="also set global_step (default: it stays)")
+
+    parser = add("rename", _rename, "rename variables; their slots follow them", _BUNDLE_OR_SAFETENSORS)
+    parser.add_argument("pattern", metavar="PATTERN", help="a regular expression, as Python's re.sub takes it")
+    parser.add_argument("replacement", metavar="REPLACEMENT", help=r"what each match becomes; \1 is its first group")
+    parser.add_argument("--dry-run", action="store_true", help="list the new names, and write nothing")
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    ck = source.read(arguments)
-    plan = arguments.plan(ck, arguments)
-    total = sum(stored.nbytes for stored in plan.tensors.values())
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, cleans up
+def _convert(arguments: argparse.Namespace) -> None:
+    contents = source.read(arguments)
+    _write(arguments, contents, convert.convert(contents, arguments.destination, arguments.state, arguments.ema))
+
+
+def _strip(arguments: argparse.Namespace) -> None:
+    contents = source.read(arguments)
+    _write(arguments, contents, strip.strip(contents, arguments.destination))
+
+
+def _reset(arguments: argparse.Namespace) -> None:
+    contents = source.read(arguments)
+    plan = reset.reset(
+        contents,
+        arguments.destination,
+        patterns=arguments.variables,
+        betas=arguments.betas,
+        scope=arguments.scope,
+        global_step=arguments.global_step,
+    )
+    _write(arguments, contents, plan)
+
+
+def _rename(arguments: argparse.Namespace) -> None:
+    contents = source.read(arguments)
+    changes = rename.new_keys(contents, arguments.pattern, arguments.replacement)
+    plan = rename.rename(contents, arguments.destination, changes)
+    output.print_table(["tensor", "new name"], sorted(changes.items()))
+    if arguments.dry_run:
+        print(f"{len(changes)} tensors would be renamed. Nothing was written.")
+    else:
+        _write(arguments, contents, plan)
+
+
+def _write(arguments: argparse.Namespace, contents: Contents, plan: Plan) -> None:
+    destination = arguments.destination
+    tensors = plan.draft.tensors
+    total = sum(stored.nbytes for stored in tensors.values())
     try:
-        with (
-            _output.staged(arguments.destination, arguments.force, ck._source.files) as staging,
-            output.progress("Writing", total) as advance,
-        ):
-            plan.write(staging, advance)
+        with _cleaning_up_when_killed(), output.progress("Writing", total) as advance:
+            notes = _output.write(
+                destination, plan.kind, plan.draft, force=arguments.force, protected=contents.source, progress=advance
+            )
     except OSError as error:
         if error.strerror is None:
             raise
-        raise OSError(f"{arguments.destination} was not written: {error.strerror}.") from None
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    before = sum(stored.nbytes for stored in ck._source.tensors.values())
-    done = f"Wrote {arguments.destination}: {len(plan.tensors)} tensors, {output.size(total)}"
-    for line in (f"{done} (the source has {len(ck.tensors)}, {output.size(before)}).", *plan.notes):
-        print(output.printable(line))
+        raise OSError(f"{destination} was not written: {error.strerror}.") from None
+    original = contents.source.tensors
+    before = f"{len(original)}, {output.size(sum(stored.nbytes for stored in original.values()))}"
+    summary = f"Wrote {destination}: {len(tensors)} tensors, {output.size(total)} (the source has {before})."
+    output.print_lines([summary, *plan.notes, *notes])
+
+
+@contextlib.contextmanager
+def _cleaning_up_when_killed() -> Iterator[None]:
+    """These signals then act as Ctrl-C does, which unwinds the stack. One that is ignored, as under nohup, stays so."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            if signal.getsignal(number) is signal.SIG_DFL:
+                restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield

@@ -3,21 +3,21 @@
 import argparse
 import json
 import math
-from collections.abc import Callable
-from typing import Any
+import sys
 
-import numpy as np
-
+from tfadam import _schedules
 from tfadam._cli import output, source
-from tfadam._state import Array, replay_power
-from tfadam._variants import VARIANTS
-from tfadam.checkpoint import Checkpoint, StoredAdam
+from tfadam._cli.output import Commands, finite_or_none
+from tfadam._clock import has_underflowed
+from tfadam.checkpoint import StoredAdam
+from tfadam.checkpoint._pairing.found import Found
+from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._survey import Survey, UpdateGap
 
-_TORCH_EPSILON = 1e-8  # optax's default too
-_PIECE = 1 << 18
+_SMALLEST_SHOWN_SHARE = 1e-4
 
 
-def register(commands: Any) -> None:
+def register(commands: Commands) -> None:
     about = "list a checkpoint's tensors and optimizers, and how much TensorFlow's rule matters to it"
     parser = commands.add_parser("inspect", help=about, description=about)
     source.add_arguments(parser, "PATH")
@@ -26,134 +26,120 @@ def register(commands: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    report = _report(source.read(arguments))
+    contents = source.read(arguments)
+    with output.progress("Reading", sum(stored.nbytes for stored in contents.source.tensors.values())) as advance:
+        survey = Survey(contents, advance)
     if arguments.json:
-        print(json.dumps(report, indent=2, allow_nan=False))
+        json.dump(_as_data(contents, survey), sys.stdout, indent=2, allow_nan=False)
+        print()
     else:
-        _print(report)
+        _print(contents, survey)
 
 
-def _report(ck: Checkpoint) -> dict[str, Any]:
-    stored = ck._source.tensors
-    state_keys = [key for key in stored if key not in ck.weights]
-    state_bytes = sum(stored[key].nbytes for key in state_keys)
-    not_finite: dict[str, int] = {}
-    unread = set(state_keys)
-    with output.progress("Reading the state", state_bytes) as advance:
+def _role(contents: Contents, key: str) -> str:
+    if key in contents.weights:
+        return "weight"
+    return "state" if key in contents.findings.state else "bookkeeping"
 
-        def load(key: str) -> Array:
-            array = ck.tensors[key]
-            if stored[key].is_float and (count := array.size - np.count_nonzero(np.isfinite(array))):
-                not_finite[key] = int(count)
-            unread.discard(key)
-            advance(stored[key].nbytes)
-            return array
 
-        optimizers = [
-            _optimizer(state, found.slots, load) for state, found in zip(ck._optimizers, ck._findings.optimizers)
-        ]
-        for key in sorted(unread):
-            load(key)
-    tensors = [
-        {
-            "key": key,
-            "dtype": t.dtype,
-            "shape": t.shape,
-            "bytes": t.nbytes,
-            "role": "weight" if key in ck.weights else "state",
-        }
-        for key, t in stored.items()
-    ]
+def _bytes_of(contents: Contents, role: str) -> int:
+    return sum(stored.nbytes for key, stored in contents.source.tensors.items() if _role(contents, key) == role)
+
+
+def _as_data(contents: Contents, survey: Survey) -> dict[str, object]:
+    optimizers = zip(contents.optimizers, contents.findings.optimizers, survey.update_gaps)
     return {
-        "path": str(ck.path),
-        "format": ck.format,
-        "weight_bytes": sum(stored[key].nbytes for key in ck.weights),
-        "state_bytes": state_bytes,
-        "optimizers": optimizers,
-        "not_finite": not_finite,
-        "unpaired": ck.unpaired,
-        "notes": ck.notes,
-        "tensors": tensors,
+        "path": str(contents.source.path),
+        "format": contents.source.format,
+        "weight_bytes": _bytes_of(contents, "weight"),
+        "state_bytes": _bytes_of(contents, "state"),
+        "optimizers": [_optimizer_as_data(state, found, gap) for state, found, gap in optimizers],
+        "not_finite": survey.not_finite,
+        "unpaired": contents.findings.unpaired,
+        "notes": [*contents.source.doubts, *contents.findings.notes],
+        "tensors": [
+            {"key": key, "dtype": each.dtype, "shape": each.shape, "bytes": each.nbytes, "role": _role(contents, key)}
+            for key, each in contents.source.tensors.items()
+        ],
     }
 
 
-def _optimizer(state: StoredAdam, slots: dict[str, list[str]], load: Callable[[str], Array]) -> dict[str, Any]:
+def _optimizer_as_data(state: StoredAdam, found: Found, gap: UpdateGap | None) -> dict[str, object]:
     return {
         "name": state.name,
         "step": state.step,
-        "beta1_power": _finite(state.beta1_power),
-        "beta2_power": _finite(state.beta2_power),
-        "settings": {name: _finite(x) if isinstance(x, float) else x for name, x in state.settings.items()},
+        "beta1_power": finite_or_none(state.beta1_power),
+        "beta2_power": finite_or_none(state.beta2_power),
+        "settings": {
+            name: finite_or_none(value) if isinstance(value, float) else _schedules.to_data(value)
+            for name, value in state.settings.items()
+        },
         "assumed": state.assumed,
-        "variables": {name: dict(zip(("m", "v", "vhat"), keys)) for name, keys in slots.items()},
-        "next_update_gap": _gaps(state, slots, load),
+        "unsupported": state.unsupported,
+        "variables": {name: dict(zip(keys._fields, keys.all())) for name, keys in found.slots.items()},
+        "next_update_gap": gap and {name: finite_or_none(share) for name, share in gap._asdict().items()},
     }
 
 
-def _finite(value: Any) -> float | None:
-    return float(value) if value is not None and math.isfinite(value) else None
-
-
-def _gaps(state: StoredAdam, slots: dict[str, list[str]], load: Callable[[str], Array]) -> dict[str, Any] | None:
-    """How far torch's or optax's next update would be from TensorFlow's, as a share of its length.
-
-    Their step is TensorFlow's with epsilon multiplied by sqrt(1 - beta2 ** t); all else cancels.
-    """
-    power, epsilon = state.beta2_power, state.settings["epsilon"]
-    if power is None and state.step is not None and 0 <= np.float32(state.settings["beta2"]) < 1:
-        power = replay_power(state.settings["beta2"], state.step)
-    if power is None or not 0 <= power < 1 or VARIANTS[state.settings["variant"]].correction == "none":
-        return None
-    theirs = [each * math.sqrt(1 - power) for each in (epsilon, _TORCH_EPSILON)]
-    length, gaps = 0.0, np.zeros(2)
-    with np.errstate(all="ignore"):
-        for keys in slots.values():
-            ms, vs = load(keys[0]).ravel(), load(keys[-1]).ravel()
-            for start in range(0, min(ms.size, vs.size), _PIECE):
-                m, v = (np.abs(moment[start : start + _PIECE]).astype(np.float64) for moment in (ms, vs))
-                update = m / ((root := np.sqrt(v)) + epsilon)
-                length += np.square(update).sum()
-                gaps += [np.square(m / (root + other) - update).sum() for other in theirs]
-        if not length:
-            return None
-        return dict(zip(("same_epsilon", "default_epsilon"), map(_finite, np.sqrt(gaps / length))))
-
-
-def _print(report: dict[str, Any]) -> None:
-    rows = [[t["key"], t["dtype"], list(t["shape"]), output.size(t["bytes"]), t["role"]] for t in report["tensors"]]
-    output.print_table(["tensor", "dtype", "shape", "size", "role"], rows)
+def _print(contents: Contents, survey: Survey) -> None:
+    tensors = contents.source.tensors
+    output.print_table(
+        ["tensor", "dtype", "shape", "size", "role"],
+        (
+            [key, each.dtype, list(each.shape), output.size(each.nbytes), _role(contents, key)]
+            for key, each in tensors.items()
+        ),
+    )
+    sizes = {role: output.size(_bytes_of(contents, role)) for role in ("weight", "state")}
     lines = [
         "",
-        f"{report['path']}: {report['format']}, {len(rows)} tensors",
-        f"Weights: {output.size(report['weight_bytes'])}. Optimizer state: {output.size(report['state_bytes'])}.",
+        f"{contents.source.path}: {contents.source.format}, {len(tensors)} tensors",
+        f"Weights: {sizes['weight']}. Optimizer state: {sizes['state']}.",
     ]
-    for optimizer in report["optimizers"]:
-        lines += ["", *_describe(optimizer)]
-    lines.append("" if report["optimizers"] else "It has no Adam state.")
-    lines += [f"NaN or infinity in the state: {count} in {key}" for key, count in report["not_finite"].items()]
-    if report["state_bytes"] and not report["not_finite"]:
-        lines.append("Every number in the state is finite.")
-    for line in lines + list(report["notes"]):
-        print(output.printable(line))
+    for state, gap in zip(contents.optimizers, survey.update_gaps):
+        lines += ["", *_describe(state, gap)]
+    lines.append("" if contents.optimizers else "It has no Adam state.")
+    for key, count in survey.not_finite.items():
+        lines.append(f"NaN or infinity in the {'weights' if key in contents.weights else 'state'}: {count} in {key}")
+    if not survey.not_finite:
+        lines.append("Every number is finite.")
+    output.print_lines([*lines, *contents.findings.notes])
 
 
-def _describe(optimizer: dict[str, Any]) -> list[str]:
-    def marked(name: str, value: Any) -> str:
-        shown = f"{value:.7g}" if isinstance(value, float) else value
-        return f"{name} {shown}{' (assumed)' * (name in optimizer['assumed'])}"
+def _describe(state: StoredAdam, gap: UpdateGap | None) -> list[str]:
+    def marked(name: str, value: object) -> str:
+        shown = f"{name} {value:.7g}" if isinstance(value, float) else f"{name} {value}"
+        return f"{shown} (assumed)" if name in state.assumed else shown
 
-    step, gap = optimizer["step"], optimizer["next_update_gap"]
-    lost = "step unknown: the powers have underflowed, or belong to other betas (--betas)"
-    settings = {"learning_rate": "not stored"} | optimizer["settings"]
-    guessed = " (pairing assumed)" if "pairing" in optimizer["assumed"] else ""
+    settings = {"learning_rate": "not stored"} | dict(state.settings)
+    heading = f"Adam {state.name!r}: {len(state.m)} variables"
     lines = [
-        f"Adam {optimizer['name']!r}: {len(optimizer['variables'])} variables{guessed}",
-        f"  {lost if step is None else marked('step', step)}",
+        f"{heading} (pairing assumed)" if "pairing" in state.assumed else heading,
+        f"  step unknown: {_why_the_step_is_unknown(state)}"
+        if state.step is None
+        else f"  {marked('step', state.step)}",
         f"  {', '.join(marked(name, value) for name, value in settings.items() if value is not False)}",
     ]
-    if gap and None not in gap.values():
+    lines += [f"  Unsupported: {sentence}" for sentence in state.unsupported]
+    if gap and all(map(math.isfinite, gap)):
         lines.append(
-            f"  The next update by torch's or optax's rule would differ by {100 * gap['same_epsilon']:.2g}% "
-            f"with this epsilon, and by {100 * gap['default_epsilon']:.2g}% with their default."
+            f"  The next update by torch's or optax's rule would differ by {_percentage(gap.same_epsilon)} "
+            f"with this epsilon, and by {_percentage(gap.default_epsilon)} with their default."
         )
     return lines
+
+
+def _why_the_step_is_unknown(state: StoredAdam) -> str:
+    if state.beta1_power is None:
+        return "the file has neither powers nor a count of steps"
+    if has_underflowed(state.beta1_power) and has_underflowed(state.beta2_power):
+        return "the powers have underflowed"
+    if "beta2" in state.assumed:
+        return "the powers belong to other betas (give them with --betas)"
+    return "the powers do not fit the betas"
+
+
+def _percentage(share: float) -> str:
+    if share < _SMALLEST_SHOWN_SHARE:
+        return f"less than {_SMALLEST_SHOWN_SHARE:.2%}"
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"

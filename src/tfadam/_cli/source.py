@@ -1,33 +1,53 @@
 """The arguments that name a checkpoint, and supply what it cannot tell."""
 
 import argparse
+import sys
+import warnings
+from typing import Any
 
 from tfadam import checkpoint
+from tfadam._cli.output import printable
+from tfadam.checkpoint._read import Contents, contents_of
+
+HELP = "a checkpoint: its prefix, any of its files, or its folder"
 
 
 def add_arguments(parser: argparse.ArgumentParser, metavar: str) -> None:
-    parser.add_argument("source", metavar=metavar, help="a checkpoint: its prefix, any of its files, or its folder")
+    parser.add_argument("source", metavar=metavar, help=HELP)
     hints = parser.add_argument_group("what a file may not tell")
     hints.add_argument("--betas", nargs=2, type=float, metavar=("B1", "B2"), help="the optimizer's betas")
     hints.add_argument(
-        "--owner", nargs=2, action="append", default=[], metavar=("PREFIX", "OPTIMIZER"),
+        "--owner",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("PREFIX", "OPTIMIZER"),
         help="variables whose keys start so belong to this optimizer; the longest prefix wins; repeatable",
-    )  # fmt: skip
+    )
     hints.add_argument(
-        "--trainable", action="append", metavar="KEY",
+        "--trainable",
+        action="append",
+        metavar="KEY",
         help="each trainable weight, in the model's order, where Keras's moments have no names; repeatable",
-    )  # fmt: skip
+    )
 
 
-def read(arguments: argparse.Namespace) -> checkpoint.Checkpoint:
-    longest_first = sorted(arguments.owner, key=lambda pair: -len(pair[0]))
+def read(arguments: argparse.Namespace) -> Contents:
+    owner_by_prefix = dict(arguments.owner)
 
     def owner(key: str) -> str | None:
-        return next((name for prefix, name in longest_first if key.startswith(prefix)), None)
+        prefixes = [prefix for prefix in owner_by_prefix if key.startswith(prefix)]
+        return owner_by_prefix[max(prefixes, key=len)] if prefixes else None
 
-    return checkpoint.read(
-        arguments.source,
-        betas=arguments.betas,
-        owners=owner if longest_first else None,
-        trainable=arguments.trainable,
-    )
+    owners = owner if owner_by_prefix else None
+    return open_checkpoint(arguments.source, betas=arguments.betas, owners=owners, trainable=arguments.trainable)
+
+
+def open_checkpoint(path: str, **hints: Any) -> Contents:
+    """Its doubts are printed as plain lines, not as Python's warnings."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        contents = contents_of(checkpoint.read(path, **hints))
+    if contents.source.doubts:
+        print(f"tfadam: {printable(' '.join(contents.source.doubts))}", file=sys.stderr)
+    return contents

@@ -1,28 +1,30 @@
 """`tfadam verify`."""
 
 import argparse
-from typing import Any
 
-from tfadam._cli.output import print_table, progress
+from tfadam._cli.output import Commands, print_table, progress
+from tfadam._ulp import ROUNDING
 from tfadam._verify import machine
-from tfadam._verify.problems import ROUNDING, recording
+from tfadam._verify.problems import recorded_names, recording
 
 
-def register(commands: Any) -> None:
+def register(commands: Commands) -> None:
     about = "replay recordings of the real optimizers through every installed front end and device"
     commands.add_parser("verify", help=about, description=about).set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    front_ends, rows, broken = list(machine.front_ends()), [], 0
-    with progress("Replaying", len(machine.RECORDED), is_long=True) as advance:
-        for name in machine.RECORDED:
-            recorded = recording(name)
-            results = [machine.check(front_end, recorded) for front_end in front_ends]
+    front_ends = list(machine.front_ends())
+    names = sorted(recorded_names(), key=lambda name: not name.startswith("tf1"))  # the default variant first
+    rows = []
+    broken = 0
+    with progress("Replaying", len(names), is_long=True) as advance:
+        for name in names:
+            results = [machine.check(front_end, recording(name)) for front_end in front_ends]
             broken += sum(not result.keeps_promise for result in results if result)
             rows.append([name.removesuffix("-float32"), *map(_cell, results)])
             advance(1)
-    print_table(["recording", *(front_end.name for front_end in front_ends)], rows, may_wrap=False)
+    print_table(["recording", *(front_end.name for front_end in front_ends)], rows)
     print("\nWeights, moments and powers after 40 steps. A dash: it has no meaning there.")
     print(f"Distances are in ULP of the largest element; where only rounding is promised, {ROUNDING} pass.")
     if broken:
@@ -33,4 +35,7 @@ def _run(arguments: argparse.Namespace) -> None:
 def _cell(result: machine.Result | None) -> str:
     if result is None:
         return "-"
-    return "identical" if result.is_identical else f"{result.ulps:.2g} ULP{'' if result.keeps_promise else ' BROKEN'}"
+    if result.is_identical:
+        return "identical"
+    distance = f"{result.ulps:.2g} ULP"
+    return distance if result.keeps_promise else f"{distance} BROKEN"

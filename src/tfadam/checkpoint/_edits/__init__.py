@@ -1,0 +1,1 @@
+"""What each command writes. An edit returns a plan, and never touches its source."""

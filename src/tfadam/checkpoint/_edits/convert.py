@@ -1,0 +1,82 @@
+"""`tfadam convert`: any checkpoint as safetensors or as a bundle, perhaps with its moving averages for weights."""
+
+from pathlib import Path
+
+from tfadam.checkpoint import _formats, _stored, _write
+from tfadam.checkpoint._edits import plan, strip
+from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint._formats.source import Naming
+from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._stored import Stored
+
+
+def convert(contents: Contents, destination: Path, keep_state: bool | None, ema: bool = False) -> Plan:
+    """Unless told, it keeps the state in a bundle, which is for training, and not in safetensors."""
+    if not ema:
+        return _convert(contents, destination, keep_state)
+    source = contents.source
+    averages = _averages(contents)
+    weights = contents.weights | averages
+    note = f"{len(averages)} weights were replaced by their moving averages."
+    to_safetensors = plan.asks_for_safetensors(destination)
+    to_same_keras_file = destination.suffix in _formats.of_source(source).suffixes and not to_safetensors
+    if to_same_keras_file and keep_state:
+        raise ValueError("a Keras file with the averages for weights holds no state. Leave --state out.")
+    if to_same_keras_file or (source.naming is Naming.OBJECT_GRAPH and not (to_safetensors or keep_state)):
+        return plan.weights_in_the_same_kind(contents, weights).noting(note)
+    if source.naming is Naming.OBJECT_GRAPH and not to_safetensors:
+        return plan.as_bundle(source.tensors | averages).noting(note)
+    if to_safetensors and not keep_state:
+        shadows = contents.findings.variable_of
+        weights = {key: stored for key, stored in weights.items() if key not in shadows}
+    return _convert(contents._replace(weights=weights), destination, keep_state, is_averaged=True).noting(note)
+
+
+def _averages(contents: Contents) -> dict[str, Stored]:
+    source, findings = contents.source, contents.findings
+    if not findings.averages:
+        raise ValueError(" ".join([f"{source.path} holds no moving averages that can be placed.", *findings.notes]))
+    if any(state.step == 0 for state in contents.optimizers) and not findings.name_based:
+        raise ValueError(f"{source.path} was saved before the first step, so its moving averages are still empty.")
+    return {
+        variable: _stored.cast(source.tensors[key], source.tensors[variable].dtype)
+        for variable, key in findings.averages.items()
+    }
+
+
+def _convert(contents: Contents, destination: Path, keep_state: bool | None, is_averaged: bool = False) -> Plan:
+    plan.check_is_bundle_or_safetensors("convert", destination)
+    findings, weights = contents.findings, contents.weights
+    everything = weights | {key: contents.source.tensors[key] for key in findings.state}
+    dropped = [] if is_averaged else strip.note_on_dropped_averages(contents)
+    if plan.asks_for_safetensors(destination):
+        if keep_state:
+            return plan.as_safetensors(everything, findings)
+        return plan.as_safetensors(weights, plan.without_state(findings, weights)).noting(*dropped)
+    if keep_state is False:
+        return plan.as_bundle(weights).noting(*dropped)
+    if findings.name_based:
+        return plan.as_bundle(everything)
+    return _with_tensorflow_1_names(contents).noting(*dropped)
+
+
+def _with_tensorflow_1_names(contents: Contents) -> Plan:
+    findings = contents.findings
+    if findings.unpaired:
+        raise ValueError(f"{' '.join(findings.notes)} Or pass --no-state.")
+    tensors = dict(contents.weights)
+    notes = list(findings.notes)
+    for state in contents.optimizers:
+        if state.vhat is not None:
+            raise ValueError(
+                "TensorFlow's AdamOptimizer has no AMSGrad. Write NAME.safetensors with --state, or pass --no-state."
+            )
+        if state.beta1_power is None:
+            remedy = (
+                "Give the run's betas with --betas" if state.step is not None else "Write NAME.safetensors with --state"
+            )
+            raise ValueError(f"the powers of {state.name!r} cannot be worked out. {remedy}, or pass --no-state.")
+        notes += _write.add_under_default_names(tensors, state)
+    if contents.optimizers:
+        notes.append("A bundle keeps no settings and no schedule. NAME.safetensors with --state keeps them.")
+    return plan.as_bundle(tensors).noting(*notes)

@@ -1,0 +1,119 @@
+"""`tfadam rename`: variables by regular expression. Slots follow their variable."""
+
+import copy
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from tfadam._messages import listed
+from tfadam.checkpoint._edits import plan
+from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint._formats import bundle
+from tfadam.checkpoint._formats.object_graph import SLOT_MARK, VARIABLE_SUFFIX
+from tfadam.checkpoint._formats.source import Naming
+from tfadam.checkpoint._pairing import objects, slot_names
+from tfadam.checkpoint._pairing.found import Findings, SlotKeys
+from tfadam.checkpoint._read import Contents
+
+
+def new_keys(contents: Contents, pattern: str, replacement: str) -> dict[str, str]:
+    """Only the keys that change."""
+    findings = contents.findings
+    variables = [key for key in contents.weights if key not in findings.variable_of]
+    try:
+        substituted = {key: _substitute(pattern, replacement, key) for key in variables}
+    except (re.error, IndexError) as error:
+        raise ValueError(
+            f"{pattern!r} and {replacement!r} are not a regular expression and its replacement: {error}."
+        ) from None
+    changes = {key: new for key, new in substituted.items() if new != key}
+    if not changes:
+        raise ValueError(f"no variable matches {pattern!r} and would change. `tfadam inspect` lists them.")
+
+    for key, variable in findings.variable_of.items():
+        if variable in changes:
+            changes[key] = _renamed_slot(key, variable, changes[variable])
+    if findings.name_based:
+        changes |= _renamed_powers(findings, changes)
+    _check_distinct(contents, changes)
+    return changes
+
+
+def _substitute(pattern: str, replacement: str, key: str) -> str:
+    """The ending of an object-based key belongs to the format."""
+    name = key.removesuffix(VARIABLE_SUFFIX)
+    if "ATTRIBUTES" in pattern:  # unless the caller is after it
+        return re.sub(pattern, replacement, key)
+    return re.sub(pattern, replacement, name) + key.removeprefix(name)
+
+
+def _renamed_slot(key: str, variable: str, new_variable: str) -> str:
+    if SLOT_MARK in key:
+        return new_variable.removesuffix(VARIABLE_SUFFIX) + key.removeprefix(variable.removesuffix(VARIABLE_SUFFIX))
+    return slot_names.renamed(key, variable, new_variable)
+
+
+def _renamed_powers(findings: Findings, changes: dict[str, str]) -> dict[str, str]:
+    """Powers move only with a scope that held both the optimizer and all of its variables."""
+    moved: dict[str, str] = {}
+    for found in findings.optimizers:
+        scope_changes = set()
+        for variable, keys in found.slots.items():
+            scope = keys.m.rpartition("/")[0].rpartition(variable)[0]
+            scope_changes.add((scope, slot_names.renamed_scope(scope, variable, changes.get(variable, variable))))
+        if len(scope_changes) == 1:
+            ((scope, new_scope),) = scope_changes
+            if scope != new_scope:
+                moved |= {key: new_scope + key.removeprefix(scope) for key in found.powers if key.startswith(scope)}
+    return moved
+
+
+def _check_distinct(contents: Contents, changes: dict[str, str]) -> None:
+    old_keys = defaultdict(list)
+    for key in contents.source.tensors:
+        old_keys[changes.get(key, key)].append(key)
+    for new, olds in old_keys.items():
+        if len(olds) > 1:
+            raise ValueError(f"{listed(olds)} would collide in the name {new!r}. Choose another replacement.")
+        if not new:
+            raise ValueError(f"{olds[0]!r} would have an empty name. Choose another replacement.")
+
+
+def rename(contents: Contents, destination: Path, changes: dict[str, str]) -> Plan:
+    source = contents.source
+    tensors = {changes.get(key, key): stored for key, stored in source.tensors.items()}
+    if plan.asks_for_safetensors(destination):
+        return plan.as_safetensors(tensors, _renamed_findings(contents.findings, changes))
+    if source.naming is Naming.OBJECT_GRAPH:
+        tensors[bundle.OBJECT_GRAPH] = objects.graph_of(source).renamed(changes)
+    elif not contents.findings.name_based:
+        raise ValueError(
+            f"Keras finds the weights of {source.path} by their place in the model, so they cannot take other names. "
+            "Give NAME.safetensors as the destination."
+        )
+    plan.check_is_bundle_or_safetensors("rename", destination)
+    return plan.as_bundle(tensors)
+
+
+def _renamed_findings(original: Findings, changes: dict[str, str]) -> Findings:
+    def new(key: str) -> str:
+        return changes.get(key, key)
+
+    def both_sides(keys: dict[str, str]) -> dict[str, str]:
+        return {new(left): new(right) for left, right in keys.items()}
+
+    findings = copy.deepcopy(original)
+    findings.state = set(map(new, findings.state))
+    findings.unpaired = list(map(new, findings.unpaired))
+    findings.variable_of = both_sides(findings.variable_of)
+    findings.averages = both_sides(findings.averages)
+    findings.partitions = both_sides(findings.partitions)
+    for found in findings.optimizers:
+        found.name = new(found.name)
+        found.slots = {new(variable): SlotKeys(*map(new, keys.all())) for variable, keys in found.slots.items()}
+        found.powers = list(map(new, found.powers))
+        found.counter = found.counter and new(found.counter)
+        found.accumulators = both_sides(found.accumulators)
+        if "exclude_from_weight_decay" in found.settings:
+            found.settings["exclude_from_weight_decay"] = list(map(new, found.settings["exclude_from_weight_decay"]))
+    return findings

@@ -1,0 +1,125 @@
+"""`tfadam reset`: zero slots and fresh powers in a name-based checkpoint."""
+
+import dataclasses
+import fnmatch
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tfadam._messages import listed
+from tfadam.checkpoint import _stored, _write
+from tfadam.checkpoint._edits import plan
+from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint._formats.source import Naming
+from tfadam.checkpoint._pairing import names
+from tfadam.checkpoint._pairing.found import Hints
+from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._stored import Stored
+
+_DEFAULT_BETAS = {"beta1": 0.9, "beta2": 0.999}
+_NEVER_TRAINED = ("moving_mean", "moving_variance", "ExponentialMovingAverage")
+_GLOBAL_STEP = re.compile(r"(.*/)?global_step")
+
+
+def reset(
+    contents: Contents,
+    destination: Path,
+    patterns: Sequence[str],
+    betas: Sequence[float] | None,
+    scope: str,
+    global_step: int | None,
+) -> Plan:
+    source, findings = contents.source, contents.findings
+    if not findings.name_based:
+        raise ValueError(
+            f"{source.path} is not name-based ({source.format}). Use `tfadam strip`: such a checkpoint then restores "
+            "with a fresh optimizer."
+        )
+    if findings.unpaired and patterns:
+        raise ValueError(" ".join(findings.notes))
+    scope = f"{scope.rstrip('/')}/" if scope else ""
+    tensors = dict(source.tensors)
+    chosen = _chosen(contents, patterns)
+    for key in _slots_to_clear(contents, set(chosen) if patterns else None):
+        tensors[key] = _stored.zeros_like(tensors[key])
+
+    creates_slots = bool(patterns) or not findings.optimizers
+    without_slots = [name for name in chosen if not any(name in found.slots for found in findings.optimizers)]
+    if creates_slots:
+        for variable in dict.fromkeys(without_slots):
+            for _slot in ("m", "v"):
+                tensors[_write.unused(f"{scope}{variable}/Adam", tensors)] = _stored.zeros_like(tensors[variable])
+    notes = _restart_clocks(contents, tensors, betas, scope, has_new_slots=creates_slots and bool(without_slots))
+    notes += _set_global_step(contents, tensors, global_step)
+
+    if plan.asks_for_safetensors(destination):
+        edited = dataclasses.replace(source, tensors=tensors, naming=Naming.SAVER)
+        return plan.as_safetensors(tensors, names.find(edited, Hints())).noting(*notes)
+    return plan.as_bundle(tensors).noting(*notes)
+
+
+def _chosen(contents: Contents, patterns: Sequence[str]) -> list[str]:
+    floats = [key for key, stored in contents.weights.items() if stored.is_float]
+    if not patterns:
+        shadows = contents.findings.variable_of
+        return [key for key in floats if key.rpartition("/")[2] not in _NEVER_TRAINED and key not in shadows]
+    matches = {
+        pattern: [pattern] if pattern in floats else [key for key in floats if fnmatch.fnmatchcase(key, pattern)]
+        for pattern in patterns
+    }
+    if unmatched := [pattern for pattern, keys in matches.items() if not keys]:
+        raise ValueError(f"no variable matches {listed(unmatched)}. `tfadam inspect` lists them.")
+    return [key for keys in matches.values() for key in keys]
+
+
+def _slots_to_clear(contents: Contents, variables: set[str] | None) -> set[str]:
+    findings = contents.findings
+    keys = set(findings.unpaired)
+    for found in findings.optimizers:
+        for variable, slots in found.slots.items():
+            if variables is None or variable in variables:
+                keys.update(slots.all())
+    return keys | {key for key, first_part in findings.partitions.items() if first_part in keys}
+
+
+def _restart_clocks(
+    contents: Contents, tensors: dict[str, Stored], betas: Sequence[float] | None, scope: str, has_new_slots: bool
+) -> list[str]:
+    optimizers = contents.findings.optimizers
+    for found in optimizers:
+        if found.counter and not _GLOBAL_STEP.fullmatch(found.counter):
+            tensors[found.counter] = _stored.zeros_like(tensors[found.counter])
+    settings_by_powers = {tuple(found.powers): found.settings for found in optimizers if found.powers}
+    needs_powers = has_new_slots or any(found.settings["variant"] == "tf1" for found in optimizers)
+    if needs_powers and not settings_by_powers:
+        settings_by_powers[f"{scope}beta1_power", f"{scope}beta2_power"] = {}
+
+    notes = []
+    for keys, settings in settings_by_powers.items():
+        if not betas and "beta2" not in settings:
+            notes.append(f"Assumed betas 0.9 and 0.999 for {keys[0]!r}; --betas sets others.")
+        for key, beta in zip(keys, betas or [settings.get(name, default) for name, default in _DEFAULT_BETAS.items()]):
+            tensors[key] = _stored.in_memory(np.array(beta, tensors[key].dtype if key in tensors else np.float32))
+    return notes
+
+
+def _set_global_step(contents: Contents, tensors: dict[str, Stored], value: int | None) -> list[str]:
+    keys = [key for key, stored in tensors.items() if _GLOBAL_STEP.fullmatch(key) and stored.is_scalar]
+    if value is None:
+        notes = [f"{key} stays at {contents.source.number(key):.0f}; --global-step sets it." for key in keys]
+        if any(found.counter in keys and found.settings["variant"] != "bert" for found in contents.findings.optimizers):
+            notes.append("This optimizer counts its steps in global_step, so a fresh start needs --global-step 0.")
+        return notes
+    keys = ["global_step"] if "global_step" in keys or not keys else keys
+    if len(keys) > 1:
+        raise ValueError(f"there are several counters, {listed(keys)}. Rename the one to set to 'global_step'.")
+    (key,) = keys
+    dtype = tensors[key].dtype if key in tensors else "int64"
+    largest = np.iinfo(dtype).max if "int" in dtype else 2**24
+    if not 0 <= value <= largest:
+        raise ValueError(f"--global-step is {value}, but must be from 0 to {largest} for a counter of dtype {dtype}.")
+    was_stored = key in tensors
+    tensors[key] = _stored.in_memory(np.array(value, dtype))
+    return [f"{key} is now {value}." if was_stored else f"There was no global_step, so one was added, at {value}."]
