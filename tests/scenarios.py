@@ -4,10 +4,11 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from support import assert_same_outcome
+from support import assert_same_outcome, recording
 
 from tfadam import IndexedSlices
-from tfadam._verify.problems import ROUNDING, Problem, recording
+from tfadam._ulp import ROUNDING
+from tfadam._verify.problems import Problem
 
 DENSE = {"kernel": (13, 11), "bias": (67,), "scalar": ()}
 TABLES = {"table": (23, 5), "vector": (17,)}
@@ -55,7 +56,8 @@ class Recorded(NamedTuple):
     tolerance: float = 0
 
     def load(self):
-        return recording(self.name)[1:3]
+        recorded = recording(self.name)
+        return recorded.problem, recorded.outcome
 
 
 def live(tolerance=0, **arguments):

@@ -8,9 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tfadam._verify.problems import scaled_ulps, ulps
+from tfadam._ulp import scaled_ulps, ulps
+from tfadam._verify import problems
 
 ROOT = Path(__file__).parent.parent
+
+
+def recording(name):
+    """The wheel has those that `tfadam verify` replays, and the others are here."""
+    is_shipped = name in problems.recorded_names()
+    return problems.recording(name) if is_shipped else problems.recording(name, ROOT / "tests/recordings")
 
 
 def assert_same_bits(actual, expected):

@@ -23,7 +23,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     exec(compile("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), page.name, "exec"), {})
 
 
-@pytest.mark.parametrize("module", ["_numpy.optimizer", "_verify.identify", "torch._optimizer", "jax", "keras"])
+@pytest.mark.parametrize(
+    "module", ["_numpy.optimizer", "_verify.identify", "torch._optimizer", "jax._optimizer", "keras"]
+)
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"tfadam.{module}"))
     assert results.attempted

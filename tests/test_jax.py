@@ -12,7 +12,7 @@ import scenarios
 from oracles import oracle
 from support import assert_same_bits, assert_same_outcome
 
-from tfadam._kernels.jax_ops import OPS
+from tfadam._backends.jax import OPS
 from tfadam._verify.drivers import run_jax, run_numpy
 from tfadam.jax import adam
 

@@ -92,7 +92,7 @@ def test_compiled_code_is_cached(tmp_path):
 
 def test_it_runs_with_nowhere_to_write_a_cache(tmp_path):
     shutil.copytree(Path(tfadam.__file__).parent, tmp_path / "tfadam", ignore=shutil.ignore_patterns("__pycache__"))
-    blocker = tmp_path / "tfadam" / "_kernels" / "__pycache__"
+    blocker = tmp_path / "tfadam" / "_cpu" / "__pycache__"
     blocker.touch()  # permissions would not stop root
     nowhere = str(blocker / "cache")
     printed = python(code=ONE_STEP + "    print(tfadam.__file__)", cwd=tmp_path, XDG_CACHE_HOME=nowhere, HOME=nowhere)

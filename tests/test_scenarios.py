@@ -10,12 +10,13 @@ import oracles
 import pytest
 import scenarios
 import tensorflow as tf
-from support import ROOT, assert_same_outcome, python
+from support import ROOT, assert_same_outcome, python, recording
 
 from tfadam import IndexedSlices, _rule, checkpoint
+from tfadam._ulp import scaled_ulps
 from tfadam._variants import VARIANTS
 from tfadam._verify import drivers
-from tfadam._verify.problems import Outcome, Problem, recording, scaled_ulps
+from tfadam._verify.problems import Outcome, Problem
 
 
 def in_jax(facts):
@@ -35,8 +36,9 @@ FRONT_ENDS = {
     "jax scan": (functools.partial(drivers.run_jax, mode="scan"), lambda facts: in_jax(facts) and not facts["gaps"]),
     "keras on tensorflow": (drivers.run_keras, scenarios.in_keras),
     **{
-        f"tensorflow {mode}": (functools.partial(drivers.run_tensorflow, mode=mode), in_tensorflow)
+        f"tensorflow {mode}, {path}": (functools.partial(drivers.run_tensorflow, mode=mode, fused=fused), in_tensorflow)
         for mode in ("eager", "function", "jit_compile")
+        for path, fused in (("default", None), ("ordinary ops", False))
     },
 }
 CASES = [
@@ -111,13 +113,13 @@ def test_front_ends_agree_on_mixes_that_have_no_oracle(variant, flags, options):
 
 
 def test_the_table_notices_one_regrouped_operation(monkeypatch):
-    def regrouped(form, ops, old, new, beta, gain):
-        return ops.guard(old * beta) + ops.guard(new * gain)
+    def regrouped(options, ops, old, new, beta, one_minus_beta):
+        return ops.guard(old * beta) + ops.guard(new * one_minus_beta)
 
-    monkeypatch.setattr(_rule, "average", regrouped)
-    problem = scenarios.problem({"only here": (3, 41)})  # a new shape, so the rule is traced again
+    monkeypatch.setattr(_rule, "moving_average", regrouped)
+    problem = scenarios.problem(steps=5)
     with pytest.raises(AssertionError):
-        assert_same_outcome(drivers.run_tensorflow(problem), oracles.oracle(problem))
+        assert_same_outcome(drivers.run_tensorflow(problem, fused=False), oracles.oracle(problem))
 
 
 def test_distance_to_tensorflow_1_15_whose_float32_root_is_approximate():

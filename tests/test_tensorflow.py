@@ -12,7 +12,7 @@ import tf_keras
 from support import assert_same_bits, assert_same_outcome
 
 from tfadam import IndexedSlices
-from tfadam._kernels import xla
+from tfadam._backends.tensorflow import OPS
 from tfadam._verify.drivers import run_tensorflow
 from tfadam.tensorflow import AdamOptimizer
 
@@ -109,19 +109,26 @@ def test_warns_where_16_bits_lose_a_setting(dtype, lost):
 
 def test_xla_would_fuse_products_without_the_guard():
     a, b, c = np.random.default_rng(0).standard_normal((3, 1000), np.float32)
-    guarded = tf.function(lambda a, b, c: xla.OPS.guard(a * b) + c, jit_compile=True)
+    guarded = tf.function(lambda a, b, c: OPS.guard(a * b) + c, jit_compile=True)
     bare = tf.function(lambda a, b, c: a * b + c, jit_compile=True)
     assert_same_bits(guarded(a, b, c), a * b + c)
     assert (bare(a, b, c).numpy() != a * b + c).any()
 
 
 @both_kinds
-def test_the_graph_has_none_of_tensorflows_adam_ops(resource):
-    with session() as sess:
-        AdamOptimizer().minimize(tf.reduce_sum(variable("w", resource) ** 2))
-        graph = str(sess.graph.as_graph_def())
-    assert "ApplyAdam" not in graph
-    assert "_XlaMustCompile" in graph
+@pytest.mark.parametrize("fused", [None, False])
+def test_which_ops_each_path_puts_in_the_graph(resource, fused):
+    def graph_of(make_loss):
+        with session() as sess:
+            AdamOptimizer(fused=fused).minimize(tf.reduce_sum(make_loss() ** 2))
+            return str(sess.graph.as_graph_def())
+
+    dense = graph_of(lambda: variable("w", resource))
+    sparse = graph_of(lambda: tf.gather(v1.get_variable("table", (5000, 64), use_resource=resource), [1, 2]))
+    assert ("ApplyAdam" in dense) == (fused is None)
+    assert ("_XlaMustCompile" in sparse) == (fused is None and resource)
+    assert "_XlaMustCompile" not in dense
+    assert "ApplyAdam" not in sparse
 
 
 @both_kinds

@@ -16,8 +16,12 @@ def test_every_installed_front_end_keeps_its_promises(capsys):
     assert first.split() == ["tf1", *["identical"] * 6]
 
 
+def regrouped_step_size(ops, rate, bias_correction1, bias_correction2, regrouped):
+    return rate / bias_correction1 * ops.sqrt(bias_correction2)
+
+
 def test_it_fails_on_a_rule_that_only_rounds_differently(capsys, monkeypatch):
-    monkeypatch.setattr(_rule, "step_size", lambda ops, rate, fill1, fill2, regrouped: rate / fill1 * ops.sqrt(fill2))
+    monkeypatch.setattr(_rule, "step_size", regrouped_step_size)
     numpy_alone = [next(machine.front_ends())]
     monkeypatch.setattr(machine, "front_ends", lambda: numpy_alone)
     assert main(["verify"]) == 1

@@ -19,7 +19,7 @@ from support import ROOT, python
 
 from tfadam import AdamState, checkpoint
 from tfadam._cli import main
-from tfadam.checkpoint import _bundle, _protos, _table
+from tfadam.checkpoint._formats import protos, table
 
 WEIGHTS = {"w": np.arange(6, dtype="f").reshape(2, 3), "global_step": np.int64(2)}
 STATE = AdamState({"w": WEIGHTS["w"] / 2}, {"w": WEIGHTS["w"] / 4}, 0.7289999127388, 0.9970030784606934)
@@ -88,25 +88,25 @@ def test_many_tensors_fill_several_index_blocks(tmp_path):
 
 @pytest.mark.parametrize("entry", [{"size": 1 << 50}, {"offset": -8}, {"shape": {"dim": [{"size": 1 << 50}]}}])
 def test_sizes_are_checked_before_anything_is_allocated(prefix, entry):
-    records = dict(_table.Table(index := Path(f"{prefix}.index")))
-    records[b"w"] += _protos.message("BundleEntry")(**entry).SerializeToString()
-    _table.write(index, sorted(records.items()))
+    records = dict(table.Table(index := Path(f"{prefix}.index")))
+    records[b"w"] += protos.new("BundleEntry", **entry).SerializeToString()
+    table.write(index, sorted(records.items()))
     with pytest.raises(checkpoint.CheckpointError, match="corrupt"):
         checkpoint.read(prefix)
 
 
 @pytest.mark.parametrize("excess", [False, True])
 def test_snappy_blocks_and_their_limit(tmp_path, monkeypatch, excess):
-    prefix, write_raw = tmp_path / "a", _table._write_block
+    prefix, write_raw = tmp_path / "a", table._write_block
 
     def write_compressed(file, records):
         write_raw(raw := io.BytesIO(), records)
-        block = _table.varints(1 << 31) if excess else bytes(cramjam.snappy.compress_raw(raw.getvalue()[:-5]))
-        handle = _table.varints(file.tell(), len(block))
-        file.write(block + b"\1" + struct.pack("<I", _table.masked(_table.crc32c(block + b"\1"))))
+        block = table.varints(1 << 31) if excess else bytes(cramjam.snappy.compress_raw(raw.getvalue()[:-5]))
+        handle = table.varints(file.tell(), len(block))
+        file.write(block + b"\1" + struct.pack("<I", table.masked(table.crc32c(block + b"\1"))))
         return handle
 
-    monkeypatch.setattr(_table, "_write_block", write_compressed)
+    monkeypatch.setattr(table, "_write_block", write_compressed)
     checkpoint.write(prefix, WEIGHTS, force=True)
     if excess:
         with pytest.raises(checkpoint.CheckpointError, match="limit"):
@@ -121,6 +121,7 @@ def test_every_way_to_name_a_checkpoint(prefix, command):
     for path in prefix, f"{prefix}.index", f"{prefix}.data-00000-of-00001", folder:
         assert checkpoint.read(path).path == prefix
     checkpoint.write(folder / "é", WEIGHTS)
+    (folder / "checkpoint").unlink()
     assert "'model[1].ckpt-7', 'é'" in command("inspect", folder, fails=True)
     for line in r'"/elsewhere/\303\251"', r'"C:\\runs\\é"':
         (folder / "checkpoint").write_text(f"model_checkpoint_path: {line}\r\nother: 1\r\n", "utf-8-sig")
@@ -147,16 +148,16 @@ def test_nothing_is_overwritten_without_force_and_the_source_never(prefix, name,
 @pytest.mark.parametrize("moment", ["writing", "moving"])
 def test_a_failed_write_leaves_the_old_output(prefix, failure, moment, command, monkeypatch):
     checkpoint.write(out := prefix.with_name("out"), {"old": np.ones(1)})
-    before, rename = snapshot(prefix.parent), Path.rename
+    before, rename = snapshot(prefix.parent), Path.replace
 
     def fail(*arguments):
         raise failure
 
     if moment == "writing":
-        monkeypatch.setattr(_bundle._table, "write", fail)
+        monkeypatch.setattr(table, "write", fail)
     else:
         last = lambda path: path.match("new/*.index")
-        monkeypatch.setattr(Path, "rename", lambda path, target: fail() if last(path) else rename(path, target))
+        monkeypatch.setattr(Path, "replace", lambda path, target: fail() if last(path) else rename(path, target))
     command("strip", prefix, out, "--force", fails=True)
     assert snapshot(prefix.parent) == before
 
@@ -174,10 +175,11 @@ def test_inspect_shows_names_as_text_and_finds_nan(tmp_path, command):
     checkpoint.write(tmp_path / "a", {name: nan}, AdamState({name: nan}, {name: np.ones(3)}, 0.0, 0.0))
     printed = command("inspect", tmp_path / "a")
     assert r"NaN or infinity in the state: 2 in [bold]:smile:\x1b[2J\n/Adam" in printed
-    assert "step unknown" in printed
-    assert printed.count(r"[bold]:smile:\x1b[2J\n") == 4
+    assert "step unknown: the powers have underflowed" in printed
+    assert printed.count(r"[bold]:smile:\x1b[2J\n") == 5
     report = json.loads(command("inspect", "--json", tmp_path / "a"))
-    assert (report["weight_bytes"], report["state_bytes"], report["not_finite"]) == (12, 32, {f"{name}/Adam": 2})
+    assert (report["weight_bytes"], report["state_bytes"]) == (12, 32)
+    assert report["not_finite"] == {name: 2, f"{name}/Adam": 2}
 
 
 def test_layout_1_still_opens():

@@ -16,6 +16,7 @@ import tfadam
 from tfadam import checkpoint
 from tfadam._verify.drivers import run_numpy
 from tfadam._verify.problems import Outcome, Problem
+from tfadam.checkpoint._read import contents_of
 
 v1 = tf.compat.v1
 Adam = v1.train.AdamOptimizer
@@ -58,7 +59,8 @@ def as_tensorflow_reads(prefix):
 
 
 def pairings(ck):
-    return {found.name: {name: keys[0] for name, keys in found.slots.items()} for found in ck._findings.optimizers}
+    optimizers = contents_of(ck).findings.optimizers
+    return {found.name: {name: keys.m for name, keys in found.slots.items()} for found in optimizers}
 
 
 def plain():
@@ -137,7 +139,7 @@ def test_the_graph_or_the_caller_settles_ownership_and_settings(tmp_path):
     assert len(checkpoint.read(tmp_path / "bare").unpaired) == 4
     ck = checkpoint.read(tmp_path / "bare", owners={"w": "beta1_power", "u": "beta1_power_1"})
     assert (pairings(ck), [state.step for state in ck.optimizers]) == (expected, [3, None])
-    assert checkpoint.read(ck.path, betas=(0.6, 0.7))._optimizers[1].step == 3
+    assert contents_of(checkpoint.read(ck.path, betas=(0.6, 0.7))).optimizers[1].step == 3
 
     in_session(apart, tmp_path / "full", meta=True)
     ck = checkpoint.read(tmp_path / "full")
@@ -268,10 +270,9 @@ def test_object_based(library, make, variant, tmp_path, command):
     path = tf.train.Checkpoint(model=model, optimizer=optimizer, iter=tf.Variable(5)).write(str(tmp_path / "ck"))
     ck = checkpoint.read(path)
     assert_same_tensors(ck.tensors, as_tensorflow_reads(path))
-    assert len(ck.weights) == 6  # with the user's counter and the object graph
-    assert [(state.settings["variant"], state.step, len(state.m)) for state in ck.optimizers] == [
-        (variant, 1, 4)
-    ] * bool(variant)
+    assert len(ck.weights) == 5  # with the user's counter
+    found = [(state.settings["variant"], state.step, len(state.m)) for state in ck.optimizers]
+    assert found == ([(variant, 1, 4)] if variant else [])
     for state in ck.optimizers:
         for key, m in state.m.items():  # after one step, m is a tenth of the gradient
             (gradient,) = (g for w, g in expected if w.tobytes() == ck.weights[key].tobytes())

@@ -13,8 +13,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from tfadam._backends.torch import tensors
 from tfadam._verify.problems import Outcome
-from tfadam.torch import Adam, _tensors
+from tfadam.torch import Adam
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.01}
 
@@ -33,7 +34,7 @@ def train(model, optimizer, steps=3):
 
 
 def weights(model):
-    return {str(i): _tensors.whole(p.detach()).numpy() for i, p in enumerate(model.parameters())}
+    return {str(i): tensors.whole_array(p) for i, p in enumerate(model.parameters())}
 
 
 def run(wrap=lambda model: model, steps=6, **options):

@@ -1,5 +1,6 @@
 """`compile` reads the kernel's PTX; a device name compares it there with the CPU kernel."""
 
+import itertools
 import re
 import sys
 
@@ -11,27 +12,27 @@ import triton
 from support import assert_same_outcome
 from triton.backends.compiler import GPUTarget
 
-from tfadam._kernels import cuda
-from tfadam._variants import VARIANTS, Settings
+from tfadam._backends.torch import dispatch, triton_batch, triton_kernel
+from tfadam._settings import Settings
+from tfadam._variants import VARIANTS
 from tfadam._verify.drivers import run_numpy, run_torch
 from tfadam._verify.problems import Problem
-from tfadam.torch import _gather
 
 FORBIDDEN = re.compile(r"\b(fma|mad)\.\S*f(32|64)|\.approx|div\.full|\b(add|sub|mul)\.f(32|64)")
 
 
 def ptx(settings, dtype, **options):
     number = "*fp64" if dtype == torch.float64 else "*fp32"
-    constants = cuda.constants(settings.form(), dtype, dtype, count=148, aligned=True)
-    signature = {"table": "*i64", "count": "i32", "k": number, "scales": number} | dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(cuda.kernel, signature, constants)
-    return triton.compile(source, GPUTarget("cuda", 90, 32), cuda.OPTIONS | options).asm["ptx"]
+    fixed = triton_batch.specialisation(settings.options(), dtype, dtype, rows=148, is_aligned=True)
+    signature = {"table": "*i64", "row_count": "i32", "scalars": number, "scales": number, "FIXED": "constexpr"}
+    source = triton.compiler.ASTSource(triton_kernel.kernel, signature, {"FIXED": fixed})
+    return triton.compile(source, GPUTarget("cuda", 90, 32), triton_kernel.COMPILER_OPTIONS | options).asm["ptx"]
 
 
 def compiles():
     options = {"weight_decay": 0.1, "nesterov": True, "amsgrad": True, "clipvalue": 1.0, "maximize": True}
-    dtypes = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float32]
-    for variant, dtype in zip(VARIANTS, dtypes, strict=True):
+    dtypes = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+    for variant, dtype in zip(VARIANTS, itertools.cycle(dtypes)):
         code = ptx(Settings(variant=variant, **options), dtype)
         assert not FORBIDDEN.search(code), FORBIDDEN.search(code)
         assert "div.rn." in code and "sqrt.rn." in code
@@ -40,7 +41,7 @@ def compiles():
 
 
 def agrees_with_the_cpu(device):
-    _gather._takes_cuda_kernel = lambda group, tensor: True
+    dispatch.runs_triton = lambda tensor: True
     shapes = {str(n): (n,) for n in (1, 1024, 0, 2500, 1023)}
     problems = [scenarios.problem(shapes, dtype, steps=4) for dtype in ("float32", np.float16, ml_dtypes.bfloat16)]
     # Products on either side of the smallest normal number, and every kind of bit pattern.
@@ -52,5 +53,8 @@ def agrees_with_the_cpu(device):
         assert_same_outcome(run_torch(problem, device, fused=True), run_numpy(problem))
 
 
-compiles() if sys.argv[1] == "compile" else agrees_with_the_cpu(sys.argv[1])
+if sys.argv[1] == "compile":
+    compiles()
+else:
+    agrees_with_the_cpu(sys.argv[1])
 print("ok")
