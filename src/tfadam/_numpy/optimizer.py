@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tfadam import _state
+from tfadam import _interrupts, _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
 from tfadam._numpy import gradients
@@ -124,8 +124,10 @@ class Adam:
         """
         with self._lock:
             settings = self._settings.at(self._clock.step)
-            self._stepper.step(gradients.in_order(grads, self._params), settings, self._clock)
-            self._clock = self._clock.advanced(settings)
+            in_order = gradients.in_order(grads, self._params)
+            with _interrupts.Deferred():
+                self._stepper.step(in_order, settings, self._clock)
+                self._clock = self._clock.advanced(settings)
 
     def export_state(self) -> AdamState:
         """A copy of the state, which every front end can import."""
