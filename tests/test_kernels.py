@@ -126,3 +126,28 @@ def test_a_table_past_two_to_the_31_elements(tmp_path):
     print(table.size > 2**31, (table[-1] == small).all(), small.all(), table[:9].any())
     """
     assert python(code=code) == "True True True False\n"
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_cache_file_that_was_cut_short_is_made_again(suffix, tmp_path):
+    python(code=ONE_STEP, NUMBA_CACHE_DIR=str(tmp_path))
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2 if suffix == "nbc" else 0])
+    assert "data saved" in python(code=ONE_STEP, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+    assert "data loaded" in python(code=ONE_STEP, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+
+
+def test_float16_on_a_processor_without_instructions_for_it():
+    """Every float16 is a weight, and the decay makes NumPy's rounding of it the expected result."""
+    code = """
+    import numpy as np, tfadam
+    from support import assert_same_bits
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    for rate, decay in (1.0, 0.0), (1.0, 0.37), (1.0, 0.5), (1.0, 0.999), (-1.0, 0.25):
+        w, wide = every.copy(), every.astype(np.float32)
+        tfadam.Adam([w], rate, weight_decay=decay, variant="keras").step([np.zeros_like(w)])
+        with np.errstate(all="ignore"):
+            expected = wide - wide * np.float32(decay) * np.float32(rate) - np.float32(0) * np.float32(rate)
+            assert_same_bits(w, expected.astype(np.float16))
+    """
+    python(code=code, NUMBA_CPU_NAME="generic")

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -10,6 +11,7 @@ from typing import TypeAlias
 
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
 from tfadam import _rule
@@ -18,6 +20,9 @@ from tfadam._cpu.job import CHUNK_SIZE, Kernel
 
 # It takes the address of the job's header, a segment, and the start and stop of the elements to do in that segment.
 Loop: TypeAlias = Callable[[int, types.Record, int, int], None]
+
+_SIGNATURE = "void(int64)"
+_RAISED_BY_A_DAMAGED_CACHE = (EOFError, pickle.UnpicklingError, ValueError, LookupError, AttributeError, TypeError)
 
 _loop: Loop  # each kernel has its own
 _in_use: list[CFunc] = []  # machine code lives only as long as its Python object
@@ -58,9 +63,13 @@ def compile_kernel(loop: Loop, name: str, specialised_for: object) -> Kernel:
 
 def _compiled(function: FunctionType) -> CFunc:
     try:
-        return numba.cfunc("void(int64)", cache=True)(function)
+        try:
+            return numba.cfunc(_SIGNATURE, cache=True)(function)
+        except _RAISED_BY_A_DAMAGED_CACHE:
+            FunctionCache(function).flush()
+            return numba.cfunc(_SIGNATURE, cache=True)(function)
     except (RuntimeError, OSError):  # there is nowhere to write the cache
-        return numba.cfunc("void(int64)")(function)
+        return numba.cfunc(_SIGNATURE)(function)
 
 
 @functools.cache

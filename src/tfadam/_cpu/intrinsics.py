@@ -1,4 +1,4 @@
-"""What the loops need and Numba lacks: raw memory, 16-bit floats, an atomic, the flush mode.
+"""What the loops need and Numba lacks: raw memory, an atomic, the flush mode.
 
 Numba calls an intrinsic with the types of its arguments. It returns its signature, and a function that emits LLVM code.
 """
@@ -15,7 +15,7 @@ from numba.core.base import BaseContext
 from numba.core.typing.templates import Signature
 from numba.extending import intrinsic
 
-from tfadam._cpu import job
+from tfadam._cpu import halves, job
 from tfadam._rule import Coefficients, Number
 from tfadam._state import DType
 
@@ -44,26 +44,6 @@ def _unchanged(context: BaseContext, builder: ir.IRBuilder, value: ir.Value) -> 
     return value
 
 
-def _widen_float16(context: BaseContext, builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
-    return builder.fpext(builder.bitcast(bits, ir.HalfType()), _FLOAT)
-
-
-def _round_to_float16(context: BaseContext, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _INT16)
-
-
-def _widen_bfloat16(context: BaseContext, builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.shl(builder.zext(bits, _INT32), _INT32(16)), _FLOAT)
-
-
-def _round_to_bfloat16(context: BaseContext, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    bits = builder.bitcast(value, _INT32)
-    is_odd = builder.and_(builder.lshr(bits, _INT32(16)), _INT32(1))
-    nearest_even = builder.lshr(builder.add(bits, builder.add(is_odd, _INT32(0x7FFF))), _INT32(16))
-    is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.trunc(builder.select(is_nan, _INT32(0x7FC0), nearest_even), _INT16)
-
-
 class _Storage(NamedTuple):
     """How a dtype lies in memory, and how it converts to and from the type that is computed with."""
 
@@ -75,8 +55,8 @@ class _Storage(NamedTuple):
 _STORAGE = {
     "float64": _Storage(_DOUBLE),
     "float32": _Storage(_FLOAT),
-    "float16": _Storage(_INT16, widen=_widen_float16, narrow=_round_to_float16),
-    "bfloat16": _Storage(_INT16, widen=_widen_bfloat16, narrow=_round_to_bfloat16),
+    "float16": _Storage(_INT16, widen=halves.widen_float16, narrow=halves.round_to_float16),
+    "bfloat16": _Storage(_INT16, widen=halves.widen_bfloat16, narrow=halves.round_to_bfloat16),
 }
 
 
