@@ -1,10 +1,14 @@
 """Whether a parameter and its gradient can take a step."""
 
+import warnings
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from tfadam import _gradients
 from tfadam._backends.torch import compat, tensors
+from tfadam._backends.torch.norms import GroupUpdate
 from tfadam._rule import VariableState
 from tfadam.torch import _moments
 
@@ -44,3 +48,15 @@ def check_memory(name: str, state: VariableState[Tensor], gradient: Tensor) -> N
     param = state.w
     if param.numel() and any(size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride())):
         raise ValueError(f"parameter {name!r} is expanded: its elements share memory. Clone it. Nothing was updated.")
+
+
+def warn_if_lazy_is_idle(updates: Sequence[GroupUpdate]) -> bool:
+    """Returns whether the matter is settled, as it is once a lazy group has had gradients."""
+    lazy = [update for update in updates if update.settings.lazy]
+    gradients = [gradient for update in lazy for gradient in update.gradients]
+    if gradients and not any(gradient.is_sparse for gradient in gradients):
+        warnings.warn(
+            "lazy=True does nothing, since every gradient is dense. Use nn.Embedding(..., sparse=True).",
+            stacklevel=2,
+        )
+    return bool(gradients) or not lazy

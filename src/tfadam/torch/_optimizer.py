@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from tfadam import _state
+from tfadam import _decay_warning, _interrupts, _state
 from tfadam._backends.torch import compat, dispatch, norms, tensors
+from tfadam._clock import Clock
 from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState, Array
 from tfadam._variants import VariantName
-from tfadam.torch import _groups, _moments, _state_dict
+from tfadam.torch import _checks, _groups, _moments, _state_dict
 from tfadam.torch._gather import Gatherer
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
+from tfadam.torch._rates import Schedules
 
 _Loss = TypeVar("_Loss")
 
@@ -63,14 +65,35 @@ class Adam(torch.optim.Optimizer):
         arguments = locals()
         defaults = {key: arguments[key] for key in _groups.OPTION_KEYS}
         _groups.checked_settings(defaults)
-        self._gatherers: dict[int, Gatherer] = defaultdict(Gatherer)
+        self._set_up()
         super().__init__(params, defaults)
+
+    def _set_up(self) -> None:
+        self._gatherers: dict[int, Gatherer] = defaultdict(Gatherer)
+        self._schedules = Schedules()
+        self._had_state = False
+        self._has_warned_of_decay = False
+        self._has_checked_lazy = False
+
+    def __getstate__(self) -> StateDict:
+        self._notice_cleared_state()
+        return super().__getstate__() | {"param_groups": self._schedules.with_functions(self.param_groups)}
 
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
         for group in (self.defaults, *self.param_groups):
             _groups.add_missing_options(group)
-        self._gatherers = defaultdict(Gatherer)
+        self._set_up()
+        self._note_new_state()
+
+    def _note_new_state(self) -> None:
+        self._had_state = any(self.state.values())
+        self._schedules.show_next(self.param_groups)
+
+    def _notice_cleared_state(self) -> None:
+        """`optimizer.state.clear()` is the usual way to start afresh, but the clock is in the groups."""
+        if self._had_state and not any(self.state.values()):
+            self.reset()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters. They start with zero moments on the clock of the others, as in TensorFlow."""
@@ -85,6 +108,11 @@ class Adam(torch.optim.Optimizer):
             param_group["eps"] = settings.epsilon
         if len(self.param_groups) > 1:
             _groups.share_clock(self.param_groups[0], param_group)
+        self._schedules.show_next([param_group])
+        if settings.lazy and not any(group["lazy"] for group in self.param_groups[:-1]):
+            self._has_checked_lazy = False
+        if not self._has_warned_of_decay and param_group["params"]:
+            self._has_warned_of_decay = _decay_warning.warn_if_too_strong(settings, stacklevel=2)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -103,36 +131,54 @@ class Adam(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _step_eagerly(self) -> None:
-        only_makes_state = not self.state and compat.is_checkpoint_probe()
-        updates = [
-            self._gatherers[index].gather(group, self.param_groups, self.state)
-            for index, group in enumerate(self.param_groups)
-        ]
-        if only_makes_state:
+        groups = self.param_groups
+        if not self.state and compat.is_checkpoint_probe():
+            self._gather()  # which makes the moments
             return
-        for group, update, scales in zip(self.param_groups, updates, norms.scales(updates)):
-            clock = _groups.clock_of(group, update.settings)
-            dispatch.apply(update.tasks, update.settings, clock, scales)
-            _groups.set_clock(group, clock.advanced(update.settings))
-            torch.autograd.graph.increment_version(update.params)  # kernels write behind autograd's back
+        self._notice_cleared_state()
+        self._schedules.before_step(groups)
+        updates = self._gather()
+        all_scales = norms.scales(updates)
+        if not self._has_checked_lazy:
+            self._has_checked_lazy = _checks.warn_if_lazy_is_idle(updates)
+        with _interrupts.Deferred():
+            for group, update, scales in zip(groups, updates, all_scales):
+                clock = _groups.clock_of(group, update.settings)
+                dispatch.apply(update.tasks, update.settings, clock, scales)
+                _groups.set_clock(group, clock.advanced(update.settings))
+                torch.autograd.graph.increment_version(update.params)  # kernels write behind autograd's back
+            self._note_new_state()
+
+    def _gather(self) -> list[norms.GroupUpdate]:
+        groups = self.param_groups
+        return [self._gatherers[index].gather(group, groups, self.state) for index, group in enumerate(groups)]
+
+    def _groups_as_given(self) -> list[Group]:
+        return self._schedules.with_functions(self.param_groups)
 
     def state_dict(self) -> StateDict:
         """As torch's. The count and the powers are in the groups; `weights_only=True` opens it."""
+        self._notice_cleared_state()
         saved = super().state_dict()
-        return saved | {"param_groups": [_state_dict.stored_group(group) for group in saved["param_groups"]]}
+        groups = [
+            group | {"lr": schedule} if (schedule := self._schedules.of(own)) else group
+            for group, own in zip(saved["param_groups"], self.param_groups)
+        ]
+        return saved | {"param_groups": list(map(_state_dict.stored_group, groups))}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of our own state dict, or of `torch.optim.Adam`'s."""
         moments: dict[Tensor, ParameterState] = {}
 
         def take_moments_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
-            loaded = _state_dict.read(saved, self.param_groups)
+            loaded = _state_dict.read(saved, self._groups_as_given())
             moments.update(loaded.moments)
             return loaded.without_moments
 
         def put_moments_in(_: torch.optim.Optimizer) -> None:
             for param, state in moments.items():
                 self.state[param].update(state)
+            self._note_new_state()
 
         # As hooks, these run inside the user's own, which so see what they would see with torch's Adam.
         with (
@@ -143,6 +189,7 @@ class Adam(torch.optim.Optimizer):
 
     def export_state(self) -> AdamState:
         """A copy of the state, by parameter name or else "0", "1", ... Shards are gathered."""
+        self._notice_cleared_state()
         members = _groups.members_by_name(self.param_groups)
         slots = {
             slot: {name: self._exported_moment(member, slot) for name, member in members.items()}
@@ -163,23 +210,36 @@ class Adam(torch.optim.Optimizer):
         members = _groups.members_by_name(self.param_groups)
         specs = {name: _moments.spec(name, member.param) for name, member in members.items()}
         imported = _state.checked_moments(state, specs, self._has_amsgrad())
-        clock = _groups.checked_clock(state, self.param_groups)
+        clock = _groups.checked_clock(state, self._groups_as_given())
         for name, member in members.items():
             self.state[member.param] = {}
             for slot in _state.slot_names(member.group["amsgrad"]):
                 key = _moments.KEY_OF_SLOT[slot]
                 moment = torch.from_numpy(imported[slot].pop(name))
                 self.state[member.param][key] = _moments.fitted(moment, key, name, member.param)
-        _groups.set_all_clocks(self.param_groups, clock)
+        continue_from(self, clock)
 
     def reset(self) -> None:
         """Forget all earlier steps. The weights and settings stay as they are."""
         self.state.clear()
         for group in self.param_groups:
             group.update(_groups.FRESH_CLOCK)
+        self._note_new_state()
 
     def _first_settings(self) -> Settings:
         return _groups.settings_of(self.param_groups[0])
 
     def _has_amsgrad(self) -> bool:
         return any(group["amsgrad"] for group in self.param_groups)
+
+
+def continue_from(optimizer: Adam, clock: Clock) -> None:
+    """For those who have just filled `optimizer.state`."""
+    _groups.set_all_clocks(optimizer.param_groups, clock)
+    optimizer._note_new_state()
+
+
+def groups_as_given(optimizer: Adam) -> list[Group]:
+    """Up to date, and with each schedule in the place of its `lr`."""
+    optimizer._notice_cleared_state()
+    return optimizer._groups_as_given()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
+from tfadam import _schedules
 from tfadam.torch import _groups, _moments
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
@@ -19,9 +20,9 @@ _SCHEDULABLE_KEYS = ("lr", "weight_decay")
 
 
 def stored_group(group: Group) -> Group:
-    """Schedules are code, so None stands in their place."""
-    stored = {key: _storable(value) for key, value in group.items()}
-    return stored | {key: None for key in _SCHEDULABLE_KEYS if callable(group[key])}
+    """A checkpoint's schedule is data. Any other is code, so None stands in its place."""
+    stored = {key: _storable(_schedules.to_data(value)) for key, value in group.items()}
+    return stored | {key: None for key in _SCHEDULABLE_KEYS if callable(stored[key])}
 
 
 def _storable(value: object) -> object:
@@ -81,6 +82,7 @@ def _read_group(stored: Group, own: Group, torch_steps: int) -> Group:
     if FORMAT_KEY not in stored:
         _take_over_from_torch(group, own, torch_steps)
     for key in _SCHEDULABLE_KEYS:
+        group[key] = _schedules.from_data(group[key])
         if group[key] is None:
             if not callable(own[key]):
                 raise ValueError(f"the run had a schedule as its {key}. Build the optimizer with it again.")
