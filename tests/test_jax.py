@@ -93,9 +93,15 @@ def test_sharding_is_kept():
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_16_bit_weights_equal_numpys(dtype):
-    problem = scenarios.problem(dtype=dtype)
-    assert_same_outcome(run_jax(problem), run_numpy(problem))
+def test_16_bit_weights_equal_numpys_wherever_a_16_bit_update_can_reach_them(dtype):
+    problem = scenarios.problem({"w": (5000,)}, dtype=dtype, steps=1)
+    ours, expected = run_jax(problem), run_numpy(problem)
+    assert_same_outcome(ours, expected._replace(weights={}))
+    old, new = problem.weights["w"], expected.weights["w"]
+    gap = new.astype(float) - old.astype(float)
+    is_reachable = gap.astype(dtype).astype(float) == gap
+    assert is_reachable.mean() > 0.99
+    assert_same_bits(ours.weights["w"][is_reachable], new[is_reachable])
 
 
 def test_injected_16_bit_settings_are_refused():
@@ -130,3 +136,60 @@ def test_lazy_is_refused_and_a_wrong_gradient_is_named():
         adam(0.01, lazy=True)
     with pytest.raises(ValueError, match=r"'b' has shape \(1,\)"):
         train(adam(0.01), gradients=[{"a": None, "b": jnp.ones(1)}])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("pass_params", [True, False])
+def test_16_bit_weights_under_apply_if_finite(dtype, pass_params):
+    problem = scenarios.problem({"w": (4000,)}, np.dtype(dtype), steps=1, tiny=False)
+    params, _ = train(optax.apply_if_finite(adam(0.01), 1), problem.weights, problem.gradients, pass_params)
+    expected = run_numpy(problem).weights["w"]
+    assert params["w"].dtype == dtype
+    assert (np.asarray(params["w"]) == expected).mean() > (0.99 if pass_params else 0.9)
+    np.testing.assert_allclose(params["w"].astype("f"), expected.astype("f"), rtol=0.01, atol=1e-4)
+
+
+def test_integer_gradients_are_taken_as_optax_takes_them():
+    params, gradients = {"w": jnp.ones(3)}, [{"w": jnp.array([1, -2, 3])}] * 2
+    ours, theirs = (train(each(0.1, eps=0.0), params, gradients)[0] for each in (adam, optax.adam))
+    np.testing.assert_allclose(ours["w"], theirs["w"], rtol=1e-5)
+
+
+def test_optaxs_other_arguments_are_taken_or_refused_by_name():
+    assert_equals_tensorflow(train(adam(0.01, eps_root=0.0, mu_dtype=jnp.float32))[0])
+    assert adam(0.01, mu_dtype=jnp.float32).init(jnp.ones(1, jnp.bfloat16)).m.dtype == jnp.float32
+    with pytest.raises(ValueError, match="mu_dtype is bfloat16"):
+        adam(0.01, mu_dtype=jnp.bfloat16)
+    with pytest.raises(ValueError, match="eps_root"):
+        optax.inject_hyperparams(adam)(0.01, eps_root=1e-8).init(jnp.ones(1))
+
+
+def test_the_state_of_an_nnx_optimizer_is_exported_and_imported():
+    from flax import nnx
+
+    model, transformation = nnx.Linear(2, 3, rngs=nnx.Rngs(0)), adam(0.01)
+    optimizer = nnx.Optimizer(model, transformation, wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda model: model(jnp.ones(2)).sum())(model))
+    state = transformation.export_state(optimizer.opt_state)
+    assert (state.step, [moment.shape for moment in state.m.values()]) == (1, [(3,), (2, 3)])
+    imported = transformation.import_state(state, nnx.state(model, nnx.Param))
+    assert_same_bits(jax.tree.leaves(imported.m)[0], np.full(3, 1 - np.float32(0.9), np.float32))
+
+
+def test_an_imported_state_continues_an_injected_schedule():
+    injected = optax.inject_hyperparams(adam)(scenarios.warm_up)
+    halfway, state = train(injected, gradients=PROBLEM.gradients[:3])
+    plain = adam(0.01)
+    inner = plain.import_state(plain.export_state(state), halfway)
+    state = jax.tree.map(lambda leaf: inner.count.copy() if leaf.dtype == jnp.int32 else leaf, injected.init(halfway))
+    state = state._replace(inner_state=inner)
+    updates, _ = injected.update(PROBLEM.gradients[3], state)
+    expected, _ = train(injected, gradients=PROBLEM.gradients[:4])
+    assert_same_bits(optax.apply_updates(halfway, updates)["a"], expected["a"])
+
+
+@pytest.mark.parametrize("wrap", [lambda make: make, optax.inject_hyperparams])
+def test_one_warning_where_the_decay_exceeds_the_rate(wrap):
+    with pytest.warns(UserWarning, match='weight_decay.*variant="keras"') as caught:
+        train(wrap(adam)(1e-3, weight_decay=0.01))
+    assert len(caught) == 1

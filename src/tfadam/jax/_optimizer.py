@@ -4,9 +4,11 @@ import functools
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from tfadam import _decay_warning
 from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState
 from tfadam._variants import VariantName
@@ -21,22 +23,46 @@ class Transformation(optax.GradientTransformationExtraArgs):
     _settings: Settings
 
     @classmethod
-    def create(cls, settings: Settings, mask: Mask) -> "Transformation":
-        init = cast(optax.TransformInitFn, functools.partial(_state.initial, settings))
-        update = cast(optax.TransformUpdateExtraArgsFn, functools.partial(_update.update, settings, mask))
-        transformation = cls(init, update)
+    def create(
+        cls,
+        settings: Settings,
+        mask: Mask,
+        *,
+        frozen: frozenset[str] = frozenset(),
+        mu_dtype: DTypeLike | None = None,
+        warns_in_init: bool = False,
+    ) -> "Transformation":
+        """`frozen` has the names of leaves whose gradients are ignored."""
+        init = functools.partial(_init, settings, mu_dtype, warns_in_init)
+        update = functools.partial(_update.update, settings, mask, frozen)
+        transformation = cls(cast(optax.TransformInitFn, init), cast(optax.TransformUpdateExtraArgsFn, update))
         transformation._settings = settings
         return transformation
 
     def export_state(self, opt_state: State | optax.OptState) -> AdamState:
         """A copy of `opt_state`, with each leaf named by its path, such as "dense/kernel"."""
-        if not isinstance(opt_state, State):
-            raise TypeError(f"opt_state is a {type(opt_state).__name__}. Pass the tfadam.jax.State inside it.")
-        return _state.exported(self._settings, opt_state)
+        nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State))
+        states = [node for node in nodes if isinstance(node, State)]
+        if len(states) != 1:
+            raise TypeError(f"opt_state holds {len(states)} states of tfadam. Pass one tfadam.jax.State.")
+        return _state.exported(self._settings, states[0])
 
     def import_state(self, state: AdamState, params: optax.Params) -> State:
         """The `State` that continues from `state`, with the structure and sharding of `params`."""
         return _state.imported(self._settings, state, params)
+
+
+def _init(settings: Settings, mu_dtype: DTypeLike | None, warns: bool, params: optax.Params) -> State:
+    if warns and not _is_traced(settings.learning_rate) and settings.learning_rate != 0:  # as at the start of a warm-up
+        _decay_warning.warn_if_too_strong(settings, stacklevel=2)
+    state = _state.initial(settings, params)
+    for moment in jax.tree.leaves(state.m) if mu_dtype is not None else ():
+        if moment.real.dtype != jax.dtypes.canonicalize_dtype(mu_dtype):
+            raise ValueError(
+                f"mu_dtype is {jnp.dtype(mu_dtype).name}, but these parameters have {moment.dtype} moments, "
+                "as in TensorFlow. Leave it out."
+            )
+    return state
 
 
 def adam(
@@ -44,6 +70,8 @@ def adam(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike | None = None,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
     variant: VariantName = "tf1",
     weight_decay: ArrayLike | Schedule | None = None,
@@ -60,13 +88,14 @@ def adam(
     The result also has `export_state(opt_state)` and `import_state(state, params)`.
 
     >>> optimizer = adam(0.25)
-    >>> w = jax.numpy.ones(2)
-    >>> updates, state = optimizer.update(jax.numpy.array([3.0, -4.0]), optimizer.init(w))
+    >>> w = jnp.ones(2)
+    >>> updates, state = optimizer.update(jnp.array([3.0, -4.0]), optimizer.init(w))
     >>> print(optax.apply_updates(w, updates).round(2))
     [0.75 1.25]
 
     Args:
         mask: Which parameters decay: a tree of booleans, a prefix of one, or a function of the parameters.
+        eps_root, mu_dtype: optax's arguments. They take only TensorFlow's values: 0, and the moments' own dtype.
     """
     settings = Settings.from_arguments(locals(), beta1=b1, beta2=b2, epsilon=eps)
     if lazy:
@@ -76,4 +105,19 @@ def adam(
             "b1, b2 or eps is a 16-bit array, which loses it: 0.999 is 1 in bfloat16. "
             "Pass hyperparam_dtype=jnp.float32 to inject_hyperparams."
         )
-    return Transformation.create(settings.checked(is_traced=lambda value: isinstance(value, jax.core.Tracer)), mask)
+    if not _is_traced(eps_root) and eps_root != 0:
+        raise ValueError(f"eps_root is {eps_root}, but must be 0: TensorFlow's rule adds nothing under the root.")
+    if mu_dtype is not None and jnp.dtype(mu_dtype).itemsize < 4:
+        raise ValueError(
+            f"mu_dtype is {jnp.dtype(mu_dtype).name}, but the moments have at least 32 bits, without which the run "
+            "would leave TensorFlow's. Pass jnp.float32, or None."
+        )
+    is_injected = isinstance(weight_decay, jax.Array)  # inject_hyperparams calls this function at every step
+    settings = settings.checked(_is_traced)
+    if not is_injected:
+        _decay_warning.warn_if_too_strong(settings, stacklevel=2)
+    return Transformation.create(settings, mask, mu_dtype=mu_dtype, warns_in_init=is_injected)
+
+
+def _is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)

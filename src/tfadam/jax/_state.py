@@ -1,6 +1,6 @@
 """The transformation's state, and its conversion to and from an `AdamState`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -10,6 +10,7 @@ import optax
 
 from tfadam import _state
 from tfadam._clock import Clock
+from tfadam._rule import Number
 from tfadam._settings import Settings, as_tensorflow_reads
 from tfadam._state import AdamState, MomentSpec
 
@@ -33,15 +34,16 @@ class State(NamedTuple):
 State.__module__ = "tfadam.jax"  # the name in pickles
 
 
-def initial(settings: Settings, params: optax.Params) -> State:
-    def zeros(param: jax.Array) -> jax.Array:
-        return jnp.zeros_like(param, jnp.promote_types(jnp.result_type(param), jnp.float32))
+def zero_moment(param: jax.Array) -> jax.Array:
+    return jnp.zeros_like(param, jnp.promote_types(jnp.result_type(param), jnp.float32))
 
+
+def initial(settings: Settings, params: optax.Params) -> State:
     return State(
         count=jnp.int32(0),
         beta1_power=jnp.array(as_tensorflow_reads(settings.beta1)),
         beta2_power=jnp.array(as_tensorflow_reads(settings.beta2)),
-        **{slot: jax.tree.map(zeros, params) for slot in _state.slot_names(settings.amsgrad)},
+        **{slot: jax.tree.map(zero_moment, params) for slot in _state.slot_names(settings.amsgrad)},
     )
 
 
@@ -50,12 +52,19 @@ def exported(settings: Settings, state: State) -> AdamState:
         slot: {name: np.array(moment) for name, moment in leaves_by_name(getattr(state, slot)).items()}
         for slot in _state.slot_names(amsgrad=state.vhat is not None)
     }
+    count = _scalar(state.count)
     clock = Clock(
-        step=None if state.count == _UNKNOWN_COUNT else int(state.count),
-        beta1_power=np.array(state.beta1_power)[()],
-        beta2_power=np.array(state.beta2_power)[()],
+        step=None if count == _UNKNOWN_COUNT else count.item(),
+        beta1_power=_scalar(state.beta1_power),
+        beta2_power=_scalar(state.beta2_power),
     )
     return _state.state_from(slots, clock, settings.variant)
+
+
+def _scalar(field: Tree) -> Number:
+    """flax's nnx wraps each array in a node of its own."""
+    (array,) = jax.tree.leaves(field)
+    return np.array(array)[()]
 
 
 def imported(settings: Settings, state: AdamState, params: optax.Params) -> State:
@@ -68,15 +77,19 @@ def imported(settings: Settings, state: AdamState, params: optax.Params) -> Stat
         slot: shaped_like(fresh.m, (placed_like(arrays[name], zeros[name]) for name in zeros))
         for slot, arrays in moments.items()
     }
+    return with_clock(clock, trees)
+
+
+def with_clock(clock: Clock, moments: Mapping[str, Tree]) -> State:
     return State(
         count=jnp.int32(_UNKNOWN_COUNT if clock.step is None else min(clock.step, LAST_COUNT)),
         beta1_power=jnp.asarray(clock.beta1_power),
         beta2_power=jnp.asarray(clock.beta2_power),
-        **trees,
+        **moments,
     )
 
 
-def shaped_like(tree: Tree, leaves: Iterable[jax.Array | None]) -> Tree:
+def shaped_like(tree: Tree, leaves: Iterable[object]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 

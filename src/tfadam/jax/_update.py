@@ -25,7 +25,9 @@ class _Leaf(NamedTuple):
 
     name: str
     gradient: jax.Array | None
-    decaying_weight: jax.Array | None
+    is_frozen: bool
+    weight: jax.Array | None
+    decays: bool
     m: jax.Array
     v: jax.Array
     vhat: jax.Array | None
@@ -41,6 +43,7 @@ class _Result(NamedTuple):
 def update(
     settings: Settings,
     mask: Mask,
+    frozen: frozenset[str],
     gradients: optax.Updates,
     state: State,
     params: optax.Params | None = None,
@@ -49,7 +52,7 @@ def update(
     options = settings.options()._replace(clips_by_value=False, scales_gradient=False)
     if settings.decays and params is None:
         raise ValueError("weight_decay needs the parameters. Call update(grads, state, params).")
-    leaves = _leaves(gradients, state, _decaying(params, mask) if settings.decays else None)
+    leaves = _leaves(gradients, state, params, _decaying(params, mask) if settings.decays else None, frozen)
     scheduled = {name: schedule(state.count) for name, schedule in settings.schedules().items()}
     settings = settings._replace(**scheduled)
     clock = Clock(jnp.minimum(state.count, LAST_COUNT - 1), state.beta1_power, state.beta2_power)
@@ -64,7 +67,7 @@ def update(
         for leaf, g in zip(leaves, _clipped_gradients(leaves, settings))
     ]
     step_size = scalars_for(np.dtype(np.float32)).step_size
-    return shaped_like(state.m, (result.change for result in results)), State(
+    return shaped_like(state.m, (_narrowed(result.change, leaf) for result, leaf in zip(results, leaves))), State(
         count=jnp.where(state.count < 0, state.count, clock.step + 1),
         beta1_power=_next_power(state.beta1_power, settings.beta1, after=step_size),
         beta2_power=_next_power(state.beta2_power, settings.beta2, after=step_size),
@@ -91,23 +94,41 @@ def _decaying(params: Tree, mask: Mask) -> optax.Params:
     return jax.tree.map(select, mask(params) if callable(mask) else mask, params)
 
 
-def _leaves(gradients: optax.Updates, state: State, decaying: optax.Params | None) -> list[_Leaf]:
+def _leaves(gradients: Tree, state: State, params: Tree, decaying: Tree, frozen: frozenset[str]) -> list[_Leaf]:
     structure: Tree = jax.tree.structure(state.m)
 
-    def flat(tree: optax.Params | None) -> list[jax.Array | None]:
+    def flat(tree: Tree) -> list[jax.Array | None]:
         return [None] * structure.num_leaves if tree is None else structure.flatten_up_to(tree)
 
     columns = zip(
-        jax.tree.leaves_with_path(state.m), jax.tree.leaves(state.v), flat(state.vhat), flat(gradients), flat(decaying)
+        jax.tree.leaves_with_path(state.m),
+        jax.tree.leaves(state.v),
+        flat(state.vhat),
+        flat(gradients),
+        flat(params if _has_16_bit_leaves(gradients) or decaying is not None else None),
+        flat(decaying),
     )
     return [
-        _Leaf(name=name_of(path), gradient=gradient, decaying_weight=w, m=m, v=v, vhat=vhat)
-        for (path, m), v, vhat, gradient, w in columns
+        _Leaf(
+            name_of(path),
+            gradient,
+            name_of(path) in frozen,
+            weight,
+            decays=decaying_weight is not None,
+            m=m,
+            v=v,
+            vhat=vhat,
+        )
+        for (path, m), v, vhat, gradient, weight, decaying_weight in columns
     ]
 
 
+def _has_16_bit_leaves(tree: Tree) -> bool:
+    return any(getattr(leaf, "dtype", None) in (jnp.float16, jnp.bfloat16) for leaf in jax.tree.leaves(tree))
+
+
 def _clipped_gradients(leaves: list[_Leaf], settings: Settings) -> list[jax.Array | None]:
-    present = {position: _checked_gradient(leaf) for position, leaf in enumerate(leaves) if leaf.gradient is not None}
+    present = {position: _checked_gradient(leaf) for position, leaf in enumerate(leaves) if _is_updated(leaf)}
     clipped = _clipping.clipped(
         OPS,
         list(present.values()),
@@ -119,10 +140,15 @@ def _clipped_gradients(leaves: list[_Leaf], settings: Settings) -> list[jax.Arra
     return [by_position.get(position) for position in range(len(leaves))]
 
 
+def _is_updated(leaf: _Leaf) -> bool:
+    is_of_integers = getattr(leaf.gradient, "dtype", None) == jax.dtypes.float0  # as `grad` gives it with allow_int
+    return leaf.gradient is not None and not (leaf.is_frozen or is_of_integers)
+
+
 def _checked_gradient(leaf: _Leaf) -> jax.Array:
     g = jnp.asarray(leaf.gradient)
     _gradients.check_dense_shape(leaf.name, g.shape, leaf.m.shape)
-    if not jnp.issubdtype(g.dtype, jnp.inexact) or jnp.result_type(g, leaf.m) != leaf.m.dtype:
+    if jnp.result_type(g, leaf.m) != leaf.m.dtype:
         raise _gradients.wrong_dtype(leaf.name, g.dtype, leaf.m.dtype, converter="astype")
     return _as_reals(g.astype(leaf.m.dtype))
 
@@ -135,13 +161,28 @@ def _updated(options: Options, scalars: Coefficients, leaf: _Leaf, g: jax.Array)
     # From a weight of -0, the rule leaves exactly the negated step.
     old = VariableState(w=-jnp.zeros_like(leaf.m), m=leaf.m, v=leaf.v, vhat=leaf.vhat).map(_as_reals)
     new = _rule.update(options._replace(decay=Decay.NONE), scalars, OPS, old, g)
-    if leaf.decaying_weight is not None:
-        w = _as_reals(jnp.asarray(leaf.decaying_weight, leaf.m.dtype))
+    if leaf.decays:
+        w = _as_reals(jnp.asarray(leaf.weight, leaf.m.dtype))
         change_with_decay = _rule.update(options, scalars, OPS, old._replace(w=w), g).w - w
         new = new._replace(w=jnp.where(scalars.weight_decay == 0, new.w, change_with_decay))
     if jnp.iscomplexobj(leaf.m):
         new = new.map(lambda pairs: jax.lax.complex(pairs[..., 0], pairs[..., 1]))
     return _Result(change=new.w, m=new.m, v=new.v, vhat=new.vhat)
+
+
+def _narrowed(change: jax.Array, leaf: _Leaf) -> jax.Array:
+    """For 16-bit weights, a change in the gradient's own dtype, which `lax.cond` and optax's wrappers expect."""
+    dtype = getattr(leaf.gradient, "dtype", None)
+    if dtype not in (jnp.float16, jnp.bfloat16):
+        return change
+    if leaf.weight is None:
+        return change.astype(dtype)
+    if jnp.result_type(leaf.weight) != dtype:
+        return change
+    # The gap between two 16-bit weights is mostly a 16-bit number, so adding it gives the once-rounded new weight.
+    old = jnp.asarray(leaf.weight, change.dtype)
+    new = jax.lax.optimization_barrier((old + change).astype(dtype)).astype(change.dtype)  # XLA would skip the rounding
+    return jnp.where(new == old, -0.0, new - old).astype(dtype)
 
 
 def _as_reals(array: jax.Array) -> jax.Array:
