@@ -91,3 +91,36 @@ def test_bad_input_changes_nothing():
     assert (first.numpy(), optimizer.export_state().step) == (1, 0)
     with pytest.raises(ValueError, match="Keep one"):
         Adam(lazy=True, gradient_accumulation_steps=2)
+
+
+def test_imported_state_starts_the_moving_averages_from_the_weights():
+    train(source := table(Adam(0.001)), [0])
+    model = table(Adam(0.001, use_ema=True))
+    model.optimizer.build(model.trainable_variables)
+    model.optimizer.import_state(source.optimizer.export_state())
+    model.fit(np.array([0]), np.zeros((1, 2)), verbose=0)
+    np.testing.assert_allclose(model.get_weights()[0], 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"global_clipnorm": 0.5}])
+def test_slices_with_a_list_of_indices(options):
+    def trained(optimizer):
+        w = keras.Variable(np.ones((3, 2), "f"))
+        optimizer.apply([tf.IndexedSlices(tf.ones((2, 2)), [0, 2], (3, 2))], [w])
+        return w.numpy()
+
+    np.testing.assert_allclose(trained(Adam(variant="keras", **options)), trained(keras.optimizers.Adam()), rtol=1e-6)
+
+
+def test_a_subclass_may_wrap_update_step():
+    class Halving(Adam):
+        def update_step(self, gradient, variable, learning_rate):
+            super().update_step(gradient, variable, learning_rate)
+            self.assign(variable, variable / 2)
+
+    assert_same_bits(train(table(Halving(0.1)), [0]), train(table(Adam(0.1)), [0]) / 2)
+
+
+def test_a_warning_where_the_decay_exceeds_the_rate():
+    with pytest.warns(UserWarning, match='weight_decay.*variant="keras"'):
+        Adam(1e-3, weight_decay=0.01)

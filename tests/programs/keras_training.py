@@ -63,4 +63,12 @@ assert_same_outcome(fit(model, targets=y * np.inf), before)
 if keras.backend.backend() != "tensorflow":
     with pytest.raises(ValueError, match="needs sparse gradients"):
         Adam(lazy=True)
+if keras.backend.backend() == "jax":
+    from jax.experimental import sparse
+
+    gradient = np.float32([[1, 2], [0, 0], [3, 0]])
+    ours, theirs = keras.Variable(np.ones((3, 2), "f")), keras.Variable(np.ones((3, 2), "f"))
+    Adam(variant="keras", clipvalue=5.0).apply([sparse.BCOO.fromdense(gradient)], [ours])
+    keras.optimizers.Adam().apply([sparse.BCOO.fromdense(gradient)], [theirs])
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-6)
 print("trained on", keras.backend.backend())

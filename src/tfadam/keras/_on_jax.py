@@ -1,6 +1,7 @@
 """A step on Keras's JAX backend."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import jax
 import keras
@@ -20,6 +21,9 @@ class Stepper:
 
     def needs_keras_loop(self) -> bool:
         return False
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def clipped(self, gradients: Sequence[jax.Array], settings: Settings) -> list[jax.Array]:
         return _traced.clipped(OPS, list(map(_dense, gradients)), settings)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
 
 import keras
@@ -32,6 +33,9 @@ class Stepper:
 
     def needs_keras_loop(self) -> bool:
         return tf.distribute.has_strategy()
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def clipped(self, gradients: Sequence[_Gradient], settings: Settings) -> list[_Gradient]:
         """Unlike Keras's own clipping, this keeps sparse gradients sparse."""

@@ -1,6 +1,7 @@
 """A step on Keras's torch backend, by the same tasks as `tfadam.torch.Adam`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import keras
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from torch import Tensor
 
-from tfadam import _clock, _gradients
+from tfadam import _clock, _gradients, _interrupts
 from tfadam._backends.torch import arithmetic, dispatch, norms
 from tfadam._backends.torch.plan import Plan
 from tfadam._clock import Clock
@@ -27,6 +28,9 @@ class Stepper:
 
     def __reduce__(self) -> tuple[type["Stepper"], tuple[()]]:
         return Stepper, ()  # a copy must not keep the addresses of the original's tensors
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        return nullcontext() if _must_assign() else _interrupts.Deferred()
 
     def clipped(self, gradients: Sequence[Tensor], settings: Settings) -> list[Tensor]:
         return _traced.clipped(arithmetic.TENSOR_OPS, gradients, settings)

@@ -2,18 +2,20 @@
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self
 
 import keras
 import numpy as np
 from keras.optimizers.schedules import LearningRateSchedule
 
-from tfadam import _state
+from tfadam import _decay_warning, _state
 from tfadam._clock import Clock
 from tfadam._rule import Number, VariableState
 from tfadam._settings import CLIP_LIMITS, Schedule, Settings
 from tfadam._state import AdamState, MomentSpec
 from tfadam._variants import VariantName
+from tfadam.keras._schedules import for_keras
 from tfadam.keras._variables import Update, dtype_of, name_of
 
 
@@ -25,6 +27,9 @@ class _Stepper(Protocol):
 
     def needs_keras_loop(self) -> bool:
         """Whether Keras must call `update_step` for each variable, as it must under a distribution strategy."""
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Where a step runs in Python, a context that lets no Ctrl-C tear it."""
 
     def clipped(self, gradients: Sequence[Number], settings: Settings) -> list[Number]: ...
 
@@ -92,8 +97,8 @@ class Adam(keras.optimizers.Optimizer):
         if lazy and kwargs.get("gradient_accumulation_steps"):
             raise ValueError("gradient accumulation makes gradients dense, which defeats lazy=True. Keep one.")
         super().__init__(
-            learning_rate=learning_rate if callable(learning_rate) else float(settings.learning_rate),
-            weight_decay=settings.weight_decay if settings.decays else None,
+            learning_rate=for_keras(learning_rate) if callable(learning_rate) else float(settings.learning_rate),
+            weight_decay=for_keras(settings.weight_decay) if settings.decays else None,
             name=name,
             **kwargs,
         )
@@ -101,6 +106,7 @@ class Adam(keras.optimizers.Optimizer):
         for setting, attribute in _ATTRIBUTE_OF_SETTING.items():
             setattr(self, attribute, getattr(settings, setting))
         self._stepper = stepper
+        _decay_warning.warn_if_too_strong(settings, stacklevel=2)
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         """Keras saves variables by position, so this order is part of the file format."""
@@ -133,6 +139,11 @@ class Adam(keras.optimizers.Optimizer):
         index = self._get_variable_index(variable)
         vhat = self._velocity_hats[index] if self._velocity_hats else None
         return VariableState(w=variable, m=self._momentums[index], v=self._velocities[index], vhat=vhat)
+
+    def apply(self, grads: Sequence[Number], trainable_variables: Sequence[keras.Variable] | None = None) -> None:
+        """As Keras's."""
+        with self._stepper.uninterrupted():
+            super().apply(grads, trainable_variables)
 
     def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
         """The rule decays, where its variant says."""
@@ -198,13 +209,11 @@ class Adam(keras.optimizers.Optimizer):
         for slot, moments in imported.items():
             for name, moment in moments.items():
                 getattr(own[name], slot).assign(moment)
-        self._iterations.assign((clock.step or 0) * (self.gradient_accumulation_steps or 1))
-        self._beta1_power.assign(clock.beta1_power)
-        self._beta2_power.assign(clock.beta2_power)
-        self._count_is_known.assign(float(clock.step is not None))
-        if self.gradient_accumulation_steps:
-            for accumulated in self._accumulated_gradients:
-                accumulated.assign(keras.ops.zeros_like(accumulated))
+        set_clock(self, clock)
+        for accumulated in accumulators_of(self).values():
+            accumulated.assign(keras.ops.zeros_like(accumulated))
+        for name, average in averages_of(self).items():  # at the end of `fit`, the averages replace the weights
+            average.assign(own[name].w)
 
     def _states_by_name(self) -> dict[str, VariableState[keras.Variable]]:
         if not self.built:
@@ -224,3 +233,29 @@ class Adam(keras.optimizers.Optimizer):
     def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, object] | None = None) -> Self:
         decay = keras.saving.deserialize_keras_object(config.get("weight_decay"), custom_objects)
         return super().from_config(config | {"weight_decay": decay}, custom_objects)
+
+
+# What `resume` may touch of a built optimizer. Variables are named by their path.
+
+
+def moments_of(optimizer: Adam) -> dict[str, VariableState[keras.Variable]]:
+    return optimizer._states_by_name()
+
+
+def averages_of(optimizer: Adam) -> dict[str, keras.Variable]:
+    averages = optimizer._model_variables_moving_average if optimizer.use_ema else []
+    return {name: average for name, average in zip(moments_of(optimizer), averages) if average is not None}
+
+
+def accumulators_of(optimizer: Adam) -> dict[str, keras.Variable]:
+    return dict(
+        zip(moments_of(optimizer), optimizer._accumulated_gradients if optimizer.gradient_accumulation_steps else [])
+    )
+
+
+def set_clock(optimizer: Adam, clock: Clock, pending_batches: int = 0) -> None:
+    """Keras's counter counts batches, also those whose gradients are only accumulated."""
+    optimizer._iterations.assign((clock.step or 0) * (optimizer.gradient_accumulation_steps or 1) + pending_batches)
+    optimizer._beta1_power.assign(clock.beta1_power)
+    optimizer._beta2_power.assign(clock.beta2_power)
+    optimizer._count_is_known.assign(float(clock.step is not None))
