@@ -329,3 +329,110 @@ def test_shapes_are_never_broadcast():
         sess.run(v1.global_variables_initializer())
         with pytest.raises(tf.errors.InvalidArgumentError):
             sess.run(step, {fed: [1.0]})
+
+
+both_paths = pytest.mark.parametrize("fused", [None, False], ids=["default", "ordinary ops"])
+
+
+def assert_runs_alike(program, fused, rtol=0):
+    """`program(optimizer class)` returns arrays by name. Grappler regroups TensorFlow's own sparse step."""
+
+    class Ours(AdamOptimizer):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, fused=fused, **options)
+
+    ours, theirs = program(Ours), program(Original)
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=rtol, atol=0)
+
+
+@contextlib.contextmanager
+def session_with_two_devices():
+    with tf.Graph().as_default(), v1.Session(config=v1.ConfigProto(device_count={"CPU": 2})) as opened:
+        yield opened
+
+
+def large_table(name, resource):
+    return v1.get_variable(name, initializer=tf.ones((2000, 64)), use_resource=resource)
+
+
+@both_paths
+@both_kinds
+def test_sparse_constrained_and_colocated_variables_on_a_second_device(resource, fused):
+    def program(cls):
+        with session_with_two_devices() as sess:
+            with tf.device("CPU:0"):
+                first = variable("a", resource)
+            with tf.device("CPU:1"):
+                table = large_table("table", resource)
+                constrained = variable("constrained", resource, constraint=lambda w: tf.minimum(w, 1.5))
+            with v1.colocate_with(table):
+                beside, table_beside = variable("beside", resource), large_table("table_beside", resource)
+            terms = [first, constrained, beside, tf.gather(table, [1, 1, 7]), tf.gather(table_beside, [2])]
+            return train(sess, cls(0.1).minimize(sum(tf.reduce_sum(term**2) for term in terms)))
+
+    assert_runs_alike(program, fused, rtol=1e-6)
+
+
+@both_paths
+@both_kinds
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_inside_tensorflow_1s_while_loop(resource, fused, sparse):
+    def program(cls):
+        with session() as sess:
+            w, optimizer = large_table("w", resource), cls(0.1)
+
+            def body(count):
+                rows = tf.fill((2, 64), tf.cast(count + 1, tf.float32))
+                gradient = tf.IndexedSlices(rows, tf.constant([3, 5]), tf.constant([2000, 64]))
+                with tf.control_dependencies(
+                    [optimizer.apply_gradients([(gradient if sparse else tf.convert_to_tensor(gradient), w)])]
+                ):
+                    return count + 1
+
+            return train(sess, v1.while_loop(lambda count: count < 3, body, [0], parallel_iterations=1), steps=1)
+
+    v1.disable_control_flow_v2()
+    try:
+        assert_runs_alike(program, fused, rtol=1e-6 if sparse else 0)
+    finally:
+        v1.enable_control_flow_v2()
+
+
+@both_paths
+@pytest.mark.parametrize("mode", ["eager", "session"])
+def test_a_subclass_that_waits_for_a_hooks_result(fused, mode):
+    def program(cls):
+        class Halving(cls):
+            def _resource_apply_dense(self, grad, var):
+                with tf.control_dependencies([super()._resource_apply_dense(grad, var)]):
+                    return var.assign(var.read_value() / 2)
+
+        if mode == "eager":
+            w = tf.Variable([1.0, 2.0])
+            Halving(0.1).apply_gradients([([1.0, -1.0], w)])
+            return {"w": w.numpy()}
+        with session() as sess:
+            return train(sess, Halving(0.1).minimize(tf.reduce_sum(variable("w", resource=True) ** 2)))
+
+    assert_runs_alike(program, fused)
+
+
+def test_a_subclass_with_its_own_sparse_rule_keeps_it():
+    def program(cls):
+        class Descending(cls):
+            def _apply_sparse_shared(self, grad, var, indices, scatter_add):
+                return scatter_add(var, indices, -grad)
+
+        w = tf.Variable([1.0, 2.0])
+        Descending().apply_gradients([(tf.IndexedSlices(tf.constant([0.5]), tf.constant([1])), w)])
+        return {"w": w.numpy()}
+
+    assert_runs_the_same(program)
+
+
+@pytest.mark.parametrize("mode", ["eager", "function", "jit_compile"])
+def test_the_fused_pass_over_a_large_table_has_tensorflows_bits(mode):
+    problem = scenarios.problem({"t": (1100, 64)}, sparse={"t"}, steps=6)
+    assert_same_outcome(run_tensorflow(problem, mode), run_tensorflow(problem, optimizer_class=Original))

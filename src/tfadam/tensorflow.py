@@ -11,11 +11,12 @@ from tfadam import _coefficients, _gradients, _sparse
 from tfadam._backends import tensorflow as backend
 from tfadam._clock import Clock
 from tfadam._rule import Coefficients, VariableState
+from tfadam._schedules import StoredSchedule
 from tfadam._settings import Settings
 
 __all__ = ["AdamOptimizer"]
 
-_Setting: TypeAlias = float | tf.Tensor | tf.Variable | Callable[[], float | tf.Tensor]
+_Setting: TypeAlias = float | tf.Tensor | tf.Variable | Callable[[], float | tf.Tensor] | StoredSchedule
 _Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 
 
@@ -55,6 +56,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         self._may_fuse = fused is None or fused
         self._dtypes_seen: set[tf.DType] = set()
         self._latest_updates: dict[int, tf.Operation] = {}
+        self._global_step: tf.Variable | None = None
 
     def compute_gradients(
         self,
@@ -77,6 +79,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
     ) -> tf.Operation:
         """As TensorFlow's, but every gradient is checked before any variable changes."""
         given = list(grads_and_vars)
+        self._global_step = _unwrapped(global_step)
         run_time_checks: list[tf.Operation] = []
         pairs = [(_checked(g, variable, run_time_checks), _unwrapped(variable)) for g, variable in given]
         with tf.control_dependencies(run_time_checks):
@@ -95,6 +98,20 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         self, slot_variable_position: object, slot_name: str, variable: tf.Variable
     ) -> None:
         super()._create_or_restore_slot_variable(slot_variable_position, slot_name, _unwrapped(variable))
+
+    def _call_if_callable(self, param: _Setting) -> float | tf.Tensor:
+        return param(self._steps_taken()) if isinstance(param, StoredSchedule) else super()._call_if_callable(param)
+
+    def _steps_taken(self) -> tf.Tensor:
+        """The class keeps no count, but beta2_power tells it. Once that has underflowed, `global_step` must."""
+        power = _cast(self._get_beta_accumulators()[1], tf.float64)
+        beta2 = _cast(super()._call_if_callable(self._beta2), tf.float64)
+        count = tf.round(tf.math.log(power) / tf.math.log(beta2)) - 1
+        if self._global_step is not None:
+            return tf.where(power > 0, count, _cast(self._global_step, tf.float64))
+        message = "beta2_power has underflowed, so the schedule needs the count. Pass global_step."
+        with tf.control_dependencies([tf.debugging.Assert(power > 0, [message])]):
+            return tf.identity(count)
 
     def _prepare(self) -> None:
         super()._prepare()
