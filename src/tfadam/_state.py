@@ -105,16 +105,24 @@ class MomentSpec(NamedTuple):
     dtype: DType
 
 
+def _amsgrad_problems(state: AdamState, amsgrad: bool) -> list[str]:
+    if amsgrad and state.vhat is None:
+        return ["amsgrad=True needs state.vhat (to switch AMSGrad on midway, set it to state.v)"]
+    if state.vhat is not None and not amsgrad:
+        return ["the state has AMSGrad's vhat (pass amsgrad=True, or set state.vhat to None)"]
+    return []
+
+
+def check_amsgrad(state: AdamState, amsgrad: bool) -> None:
+    for problem in _amsgrad_problems(state, amsgrad):
+        raise ValueError(f"{problem}. Nothing was changed.")
+
+
 def checked_moments(state: AdamState, specs: Mapping[str, MomentSpec], amsgrad: bool) -> dict[str, dict[str, Array]]:
     """Copies of the moments, by slot and then by variable."""
     if not isinstance(state, AdamState):
         raise TypeError(f"the state is a {type(state).__name__}, but must be a tfadam.AdamState.")
-    problems = []
-    if amsgrad and state.vhat is None:
-        problems.append("amsgrad=True needs state.vhat (to switch AMSGrad on midway, set it to state.v)")
-    if state.vhat is not None and not amsgrad:
-        problems.append("the state has AMSGrad's vhat (pass amsgrad=True, or set state.vhat to None)")
-
+    problems = _amsgrad_problems(state, amsgrad)
     copies: dict[str, dict[str, Array]] = {}
     for slot, moments in slots_of(state).items():
         if missing := [name for name in specs if name not in moments]:

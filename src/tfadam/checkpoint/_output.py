@@ -1,6 +1,7 @@
 """Writing so that nothing is lost: the output appears whole, or not at all."""
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +22,9 @@ def write(
 ) -> list[str]:
     """Write in a hidden folder, and then move into place. Returns sentences for the user."""
     destination = destination.expanduser().absolute()
-    replaced = kind.files_at(destination)
+    meta = Path(f"{destination}.meta")
+    replaced = [meta] if draft.graph_file and meta.exists() else []
+    replaced += kind.files_at(destination)
     _check(destination, replaced, force, protected)
     notes = []
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -29,9 +32,10 @@ def write(
         new = Path(scratch, "new")
         new.mkdir()
         kind.write(new / destination.name, draft, progress)
-        written = kind.files_at(new / destination.name)
+        written = [Path(shutil.copyfile(draft.graph_file, new / meta.name))] if draft.graph_file else []
+        written += kind.files_at(new / destination.name)
         if kind is _formats.BUNDLE:
-            notes = _notes_on_neighbours(destination)
+            notes = _notes_on_neighbours(destination, writes_meta=draft.graph_file is not None)
             if (text := state_file.text_with(destination)) is not None:
                 written.append(new / state_file.NAME)
                 written[-1].write_text(text, "utf-8")
@@ -56,10 +60,10 @@ def _check(destination: Path, replaced: Sequence[Path], force: bool, protected: 
         raise FileExistsError(f"{replaced[-1]} exists. Choose another name, or replace it with --force (force=True).")
 
 
-def _notes_on_neighbours(prefix: Path) -> list[str]:
+def _notes_on_neighbours(prefix: Path, writes_meta: bool) -> list[str]:
     notes = []
     meta = Path(f"{prefix}.meta")
-    if meta.exists():
+    if meta.exists() and not writes_meta:
         notes.append(f"{meta} was left as it is. If it belongs to another run, delete it: settings are read from it.")
     if state_file.text_with(prefix) is None:
         notes.append(

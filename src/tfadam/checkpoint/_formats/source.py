@@ -63,3 +63,4 @@ class Draft(NamedTuple):
     layout: _json.Object | None = None
     dropped_groups: Collection[str] = ()
     drops_compile_config: bool = False
+    graph_file: Path | None = None  # a .meta to copy beside a bundle

@@ -1,0 +1,93 @@
+"""A checkpoint or a model as a list of layers, each in Keras's terms whatever its own layout."""
+
+import enum
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tfadam._state import Array, Shape
+from tfadam.checkpoint._matching.layouts import AS_IS, Index, Layout
+from tfadam.checkpoint._matching.order import Position
+
+LOOSE = ""  # the role of a tensor that belongs to no known kind of layer
+STATISTICS = ("moving_mean", "moving_variance")
+
+
+class Kind(enum.Enum):
+    DENSE = "dense layer"
+    CONVOLUTION = "convolution"
+    BATCH_NORM = "batch norm"
+    NORM = "norm"
+    EMBEDDING = "embedding"
+    LSTM = "LSTM"
+    GRU = "GRU"
+    RNN = "simple RNN"
+    TENSOR = "tensor"
+
+
+RECURRENT_KIND_BY_GATES = {4: Kind.LSTM, 3: Kind.GRU, 1: Kind.RNN}
+
+
+class Part(NamedTuple):
+    """Where one of a layer's tensors is kept.
+
+    In a checkpoint, `layout` leads from the stored tensor to Keras's form. In a model, it leads from Keras's
+    form to what is put at `where` in the parameter.
+    """
+
+    name: str
+    layout: Layout = AS_IS
+    where: Index = ()
+    doubt: str = ""  # why the layout cannot be trusted unless the user gives one
+    reorders_features: bool = False
+
+
+class Constant(NamedTuple):
+    """A parameter that the stored layer does without. It must hold this value, and stay frozen."""
+
+    name: str
+    value: Array
+
+
+@dataclass(eq=False)
+class Layer:
+    name: str
+    kind: Kind
+    shapes: dict[str, Shape]  # by role, such as "kernel", in Keras's form
+    parts: dict[str, list[Part]]  # by role
+    words: tuple[str, ...] = ()  # the parts of every name that it goes by
+    positions: tuple[Position, ...] = ()  # several opinions, which must agree
+    mirrored_position: Position | None = None  # with parallel branches the other way round; only in a known graph
+    follows: "Layer | int | None" = None  # the one layer, or the number of the one input, that feeds it
+    traits: dict[str, object] = field(default_factory=dict)  # such as epsilon, under Keras's names
+    second_bias: str | None = None  # torch's bias_hh, where Keras has one bias
+    forget_bias: float = 0.0  # what TensorFlow 1's LSTM adds to its forget gate
+    refusal: str = ""  # why it has no equal on the other side
+
+    @property
+    def signature(self) -> Hashable:
+        """Only layers that agree in this can be the same layer."""
+        if self.kind is Kind.BATCH_NORM:  # its scale and its offset are optional
+            return self.kind, self.shapes["moving_mean"]
+        if self.kind is Kind.NORM:
+            return self.kind, next(iter(self.shapes.values()))
+        if self.kind is Kind.GRU:  # so that the kinds of GRU meet, and are told why they differ
+            return self.kind, self.shapes["kernel"]
+        if self.kind is Kind.TENSOR:
+            return self.kind, *self.shapes.values()
+        return self.kind, *sorted(self.shapes.items())
+
+    def tensor_names(self) -> list[str]:
+        return list(dict.fromkeys(part.name for parts in self.parts.values() for part in parts))
+
+    def summary(self) -> str:
+        return f"{self.name!r} ({self.kind.value}, {', '.join(map(str, self.shapes.values()))})"
+
+
+class Model(NamedTuple):
+    """What a front end tells of the model."""
+
+    layers: list[Layer]
+    shapes: Mapping[str, Shape]  # of everything that can be filled, by name; what is in no layer is optional
+    aliases: Mapping[str, str]  # other names that users may give, such as those of tied weights
+    how_to_tell_order: str = ""  # a sentence for the error, where the order is unknown

@@ -1,0 +1,72 @@
+"""Ways to rearrange a tensor. Each moves numbers and computes none, so it applies to w, m and v alike."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tfadam._state import Array, Shape
+
+GivenLayout: TypeAlias = Sequence[int] | Callable[[Array], Array] | None  # as users write one
+Index: TypeAlias = tuple[slice | Array, ...]
+
+
+class Layout(NamedTuple):
+    description: str
+    apply: Callable[[Array], Array]
+
+    def then(self, second: "Layout") -> "Layout":
+        description = ", ".join(part for part in (self.description, second.description) if part)
+        return Layout(description, lambda array: second.apply(self.apply(array)))
+
+    def shape_of_result(self, shape: Shape) -> Shape:
+        return self.apply(np.broadcast_to(np.float32(0), shape)).shape
+
+
+AS_IS = Layout("", lambda array: array)
+TRANSPOSED = Layout("transposed", np.transpose)
+DEPTHWISE_AS_GROUPS = Layout("", lambda kernel: kernel.reshape(*kernel.shape[:-2], 1, -1))
+
+
+def with_axes(axes: Sequence[int]) -> Layout:
+    return Layout(f"axes {tuple(axes)}", lambda array: array.transpose(axes))
+
+
+def channels_first(rank: int) -> Layout:
+    """From TensorFlow's kernel of a convolution, (space..., a, b), to torch's (b, a, space...)."""
+    return with_axes((rank - 1, rank - 2, *range(rank - 2)))
+
+
+def reshaped(old: Shape, new: Shape) -> Layout:
+    return AS_IS if old == new else Layout(f"reshaped to {new}", lambda array: array.reshape(new))
+
+
+def part_of(axis: int, start: int, stop: int) -> Layout:
+    index = (*[slice(None)] * axis, slice(start, stop))
+    return Layout(f"{start}:{stop} of axis {axis}", lambda array: array[index])
+
+
+def row(number: int) -> Layout:
+    return Layout(f"row {number}", lambda array: array[number])
+
+
+def block_positions(order: Sequence[int], block_size: int) -> Array:
+    return np.concatenate([np.arange(block * block_size, (block + 1) * block_size) for block in order])
+
+
+def gates_in_order(order: Sequence[int], block_size: int) -> Layout:
+    positions = block_positions(order, block_size)
+    return Layout(f"gates in the order {tuple(order)}", lambda array: array[..., positions])
+
+
+def positions_when_channels_first(channels: int, places: int) -> Array:
+    """TensorFlow flattens an image place by place, and torch channel by channel. This is where each feature goes."""
+    return np.arange(channels * places).reshape(channels, places).T.ravel()
+
+
+def from_user(given: GivenLayout) -> Layout:
+    if given is None:
+        return AS_IS
+    if callable(given):
+        return Layout("your function", lambda array: np.asarray(given(array)))
+    return with_axes(given)

@@ -1,0 +1,151 @@
+"""From a pair of layers to the copies that fill one from the other, and to what differs between them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tfadam._state import Array, Shape
+from tfadam.checkpoint._matching import layouts
+from tfadam.checkpoint._matching.layers import LOOSE, Constant, Kind, Layer, Part
+from tfadam.checkpoint._matching.layouts import Index, Layout
+
+_NEUTRAL_VALUES = {"gamma": 1.0, "beta": 0.0}
+_MUST_AGREE = ("heads", "is_transposed", "recurrent_activation")
+_SHOULD_AGREE = ("epsilon", "momentum", "strides", "dilation_rate", "activation")
+
+
+class Link(NamedTuple):
+    """`model[name][where] = layout(checkpoint[key])`, for the weight and for each of its moments."""
+
+    key: str
+    name: str
+    role: str
+    layout: Layout
+    where: Index = ()
+    doubt: str = ""
+    reorders_features: bool = False
+    offset: Array | None = None  # added to the weight alone
+
+
+@dataclass
+class Links:
+    links: list[Link] = field(default_factory=list)
+    constants: list[Constant] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    refused: list[Layer] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+def shape_at(shape: Shape, where: Index) -> Shape:
+    sizes = [len(range(size)[index]) if isinstance(index, slice) else index.size for size, index in zip(shape, where)]
+    return (*sizes, *shape[len(where) :])
+
+
+def connect(
+    stored: Layer, in_model: Layer, stored_shapes: Mapping[str, Shape], model_shapes: Mapping[str, Shape], into: Links
+) -> None:
+    subject = f"{stored.name!r} cannot continue as {in_model.name!r}"
+    if refusal := _refusal(stored, in_model):
+        into.refusals.append(f"{subject}: {refusal}.")
+        into.refused += [stored, in_model]
+        return
+    into.remarks += _differences(stored, in_model)
+    if stored.kind is Kind.TENSOR:  # whatever their roles, each has just one
+        roles = dict(zip(in_model.parts, stored.parts))
+    else:
+        roles = {role: role for role in in_model.parts}
+
+    for role, targets in in_model.parts.items():
+        if roles[role] not in stored.parts:
+            neutral = np.full(in_model.shapes[role], _NEUTRAL_VALUES[role])
+            into.constants += [Constant(target.name, neutral) for target in targets]
+            continue
+        (source,) = stored.parts[roles[role]]
+        for target in targets:
+            layout = _layout(
+                source, stored_shapes[source.name], in_model.shapes[role], target, model_shapes[target.name]
+            )
+            link = Link(source.name, target.name, role, layout, target.where, target.doubt, target.reorders_features)
+            if target.reorders_features or target.doubt:
+                link = _checked_against_the_file(link, stored)
+            if role == "bias" and stored.forget_bias and not in_model.second_bias:
+                link = link._replace(offset=target.layout.apply(_forget_gate(stored)))
+            into.links.append(link)
+    if in_model.second_bias:  # training both of torch's biases would double the bias's step
+        into.constants.append(Constant(in_model.second_bias, _forget_gate(stored)))
+    if stored.forget_bias:
+        into.remarks.append(f"The forget_bias of {stored.name!r} is not stored, and is assumed to be 1.")
+
+
+def _layout(source: Part, source_shape: Shape, keras_shape: Shape, target: Part, target_shape: Shape) -> Layout:
+    layout = source.layout.then(layouts.reshaped(source.layout.shape_of_result(source_shape), keras_shape))
+    result_shape = target.layout.shape_of_result(keras_shape)
+    wanted = shape_at(target_shape, target.where)
+    if source.layout is target.layout is layouts.AS_IS:
+        return layouts.reshaped(source_shape, wanted)
+    return layout.then(target.layout).then(layouts.reshaped(result_shape, wanted))
+
+
+def _checked_against_the_file(link: Link, stored: Layer) -> Link:
+    is_doubt_about_flatten = link.reorders_features and link.doubt
+    if is_doubt_about_flatten and stored.traits.get("follows_flatten") is False:
+        return link._replace(doubt="", reorders_features=False)
+    if LOOSE in stored.parts and not link.reorders_features:  # only a kernel has another layout in torch
+        return link._replace(doubt="")
+    return link
+
+
+def _forget_gate(stored: Layer) -> Array:
+    units, width = stored.shapes["recurrent_kernel"]
+    bias = np.zeros(width)
+    if stored.kind is Kind.LSTM:
+        bias[units : 2 * units] = stored.forget_bias
+    return bias
+
+
+def _refusal(stored: Layer, in_model: Layer) -> str:
+    if in_model.refusal:
+        return in_model.refusal
+    if stored.kind is Kind.GRU:
+        resets_after = [
+            len(layer.shapes["bias"]) == 2 if "bias" in layer.shapes else layer.traits.get("reset_after")
+            for layer in (stored, in_model)
+        ]
+        if None not in resets_after and len(set(resets_after)) > 1:
+            return (
+                "a GRU with reset_after=False computes another function than one with reset_after=True, such as torch's"
+            )
+        if stored.shapes.keys() != in_model.shapes.keys():
+            return "only one of them has a bias"
+    is_recurrent = stored.kind in (Kind.LSTM, Kind.GRU, Kind.RNN)
+    for trait in (*_MUST_AGREE, "activation") if is_recurrent else _MUST_AGREE:
+        if _disagree(stored, in_model, trait):
+            return f"its {trait} is {stored.traits[trait]!r}, but the model's is {in_model.traits[trait]!r}"
+    return ""
+
+
+def _disagree(stored: Layer, in_model: Layer, trait: str) -> bool:
+    theirs, ours = stored.traits.get(trait), in_model.traits.get(trait)
+    if isinstance(theirs, float) and isinstance(ours, float):
+        return not math.isclose(theirs, ours, rel_tol=1e-5)
+    if isinstance(theirs, (list, tuple)) and isinstance(ours, (list, tuple)):
+        return list(theirs) != list(ours)
+    return type(theirs) is type(ours) and isinstance(theirs, (str, int)) and theirs != ours
+
+
+def _differences(stored: Layer, in_model: Layer) -> list[str]:
+    sentences = []
+    for trait in _SHOULD_AGREE:
+        if not _disagree(stored, in_model, trait):
+            continue
+        theirs, ours = stored.traits[trait], in_model.traits[trait]
+        if trait == "momentum" and in_model.traits.get("counts_momentum_from_the_batch"):
+            assert isinstance(theirs, float) and isinstance(ours, float)
+            theirs, ours = round(1 - theirs, 9), round(1 - ours, 9)  # in the model's own terms
+        sentences.append(f"{in_model.name!r} has {trait} {ours}, but the run had {theirs}.")
+    if in_model.traits.get("padding_idx") is not None:
+        sentences.append(f"{in_model.name!r} has a padding_idx, whose row gets no gradient as it does in TensorFlow.")
+    return sentences

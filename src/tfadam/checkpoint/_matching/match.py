@@ -1,0 +1,276 @@
+"""Matching as a whole: first layer to layer, and then what remains, tensor to tensor."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tfadam._messages import listed
+from tfadam._state import Shape
+from tfadam.checkpoint._matching import corrections as given
+from tfadam.checkpoint._matching import links, pairs, problems, variables
+from tfadam.checkpoint._matching.corrections import Corrections
+from tfadam.checkpoint._matching.layers import LOOSE, Constant, Kind, Layer, Model
+from tfadam.checkpoint._matching.links import Link, Links
+from tfadam.checkpoint._matching.pairs import Rivals
+from tfadam.checkpoint._matching.words import Vocabulary
+
+_RECURRENT = (Kind.LSTM, Kind.GRU, Kind.RNN)
+
+
+class Stored(NamedTuple):
+    """What a checkpoint offers."""
+
+    layers: Sequence[Layer]
+    shapes: Mapping[str, Shape]  # of every tensor, also those in no layer
+    may_flatten_channels_first: bool = False
+
+
+class Match(NamedTuple):
+    links: list[Link]
+    constants: list[Constant]
+    remarks: list[str]  # sentences for a warning
+    problems: list[str]  # if there are any, the links are incomplete
+
+
+def automatic(stored: Stored, model: Model, corrections: Corrections) -> Match:
+    """Every weight on either side must find its place."""
+    layers = _as_the_model_has_them(stored.layers, model, corrections)
+    known = _given_partners(layers, model, corrections)
+    settled_keys = corrections.tensors.keys() | corrections.skipped_keys
+    settled_names = {*corrections.tensors.values(), *corrections.kept_names}
+    partnered = {*known, *known.values()}
+    free = Rivals(
+        stored=[each for each in layers if each not in partnered and settled_keys.isdisjoint(each.tensor_names())],
+        in_model=[
+            each for each in model.layers if each not in partnered and settled_names.isdisjoint(each.tensor_names())
+        ],
+    )
+    vocabulary = Vocabulary(layers, model.layers)
+    groups = [group for group in free.divided(lambda layer: layer.signature).values() if not _are_tensors(group)]
+    by_layers = pairs.pair_up(groups, vocabulary, known)
+    unresolved = {
+        layer
+        for group in (*by_layers.ambiguous, *by_layers.contradictory)
+        for layer in (*group.stored, *group.in_model)
+    }
+    taken = {*by_layers.partners, *by_layers.partners.values(), *unresolved}
+    remaining = Rivals(
+        stored=[each for layer in layers if layer not in taken for each in _tensors_of(layer, settled_keys)],
+        in_model=[each for layer in model.layers if layer not in taken for each in _tensors_of(layer, settled_names)],
+    )
+    by_tensors = pairs.pair_up(_tensor_rivals(remaining), Vocabulary(*remaining), {})
+
+    made = _connect(by_layers.partners | by_tensors.partners, stored, model, corrections)
+    for rivals in by_layers.contradictory + by_tensors.contradictory:
+        made.refusals.append(problems.contradiction(rivals))
+    for rivals in by_layers.ambiguous + by_tensors.ambiguous:
+        made.refusals.append(problems.ambiguity(rivals, model))
+        unresolved.update(rivals.stored, rivals.in_model)
+    if assumed := by_layers.by_assumed_order + by_tensors.by_assumed_order:
+        made.remarks.append(f"The layers {listed(layer.name for layer in assumed)} are paired by an assumed order.")
+    explained = {name for layer in (*unresolved, *made.refused) for name in layer.tensor_names()}
+    left_over = _left_over(Rivals(list(layers), model.layers), made, corrections, explained)
+    _link_by_given_layouts(left_over, made, stored, model, corrections)
+    if left_over.stored or left_over.in_model:
+        made.refusals.append(problems.left_over(left_over))
+    return _finished(made, stored, model, corrections)
+
+
+def as_named(stored: Stored, model: Model, corrections: Corrections) -> Match:
+    """Only what `names` places. A layer that is named in part is filled in part."""
+    partners = _given_partners(_as_the_model_has_them(stored.layers, model, corrections), model, corrections)
+    made = _connect(partners, stored, model, corrections)
+    named = corrections.tensors.keys() | {key for layer in corrections.layers for key in layer.tensor_names()}
+    made.links = [link for link in made.links if link.key in named]
+    filled = {link.name for link in made.links}
+    biases = {target.second_bias: target.parts.get("bias") for target in partners.values()}
+    made.constants = [each for each in made.constants if (parts := biases.get(each.name)) and parts[0].name in filled]
+    return _finished(made, stored, model, corrections)
+
+
+def _are_tensors(group: Rivals) -> bool:
+    return (group.stored or group.in_model)[0].kind is Kind.TENSOR
+
+
+def _as_the_model_has_them(stored: Sequence[Layer], model: Model, corrections: Corrections) -> list[Layer]:
+    """Under a name of the user's own, a TensorFlow 1 cell looks dense, and a depthwise convolution looks ordinary."""
+    wanted = {layer.signature for layer in model.layers}
+    wanted_groups = {(layer.signature, layer.traits.get("groups")) for layer in model.layers}
+
+    def reread(layer: Layer) -> Layer:
+        if layer.signature in wanted or layer in corrections.layers or layer.refusal:
+            return layer
+        if layer.kind is Kind.DENSE:
+            cells = [variables.as_fused_cell(layer, gates) for gates in (4, 1)]
+            return next((cell for cell in cells if cell and cell.signature in wanted), layer)
+        if layer.kind is Kind.CONVOLUTION and "is_transposed" not in layer.traits:
+            *space, channels, multiplier = layer.shapes["kernel"]
+            depthwise = dataclasses.replace(layer, shapes=layer.shapes | {"kernel": (*space, 1, channels * multiplier)})
+            return depthwise if (depthwise.signature, channels) in wanted_groups else layer
+        return layer
+
+    return list(map(reread, stored))
+
+
+def _given_partners(stored: Sequence[Layer], model: Model, corrections: Corrections) -> dict[Layer, Layer]:
+    """To name one tensor is to name its layer, provided that the two layers fit and no other entry objects."""
+    partners = {}
+    for source, target in corrections.layers.items():
+        if source.signature == target.signature:
+            partners[source] = target
+        else:
+            corrections.problems.append(f"names pairs {source.summary()} with {target.summary()}, which differs")
+    holders: dict[str, list[Layer]] = {}
+    for layer in model.layers:
+        for name in layer.tensor_names():
+            holders.setdefault(name, []).append(layer)
+    key_order = {key: number for number, key in enumerate(corrections.tensors)}
+    named = [
+        layer for layer in stored if key_order.keys() & set(layer.tensor_names()) and layer.kind is not Kind.TENSOR
+    ]
+    taken = set(partners.values())
+    for source in sorted(
+        named, key=lambda layer: min(key_order.get(key, len(key_order)) for key in layer.tensor_names())
+    ):
+        entries = {(key, corrections.tensors[key]) for key in source.tensor_names() if key in corrections.tensors}
+        fitting = [
+            target
+            for target in holders.get(min(entries)[1], [])
+            if target not in taken
+            and target.signature == source.signature
+            and entries <= _possible_entries(source, target)
+        ]
+        # Of the three layers in one packed parameter, the one of the same name; or else the next.
+        if target_layer := min(fitting, key=lambda each: each.words[-1:] != (source.words[-1:]), default=None):
+            partners[source] = target_layer
+            taken.add(target_layer)
+    return partners
+
+
+def _possible_entries(source: Layer, target: Layer) -> set[tuple[str, str]]:
+    return {
+        (ours.name, theirs.name)
+        for role in source.parts
+        for ours in source.parts[role]
+        for theirs in target.parts.get(role, [])
+    }
+
+
+def _tensors_of(layer: Layer, settled: set[str]) -> list[Layer]:
+    """Each tensor as a layer of its own. Those of recurrent layers have no meaning alone."""
+    if layer.kind in _RECURRENT:
+        return []
+    return [
+        dataclasses.replace(
+            layer,
+            name=layer.name if layer.kind is Kind.TENSOR else parts[0].name,
+            kind=Kind.TENSOR,
+            shapes={role: layer.shapes[role]},
+            parts={role: parts},
+            positions=tuple((*position, number) for position in layer.positions),
+            words=(*layer.words, role),
+            follows=None,
+        )
+        for number, (role, parts) in enumerate(layer.parts.items())
+        if parts[0].name not in settled
+    ]
+
+
+def _tensor_rivals(tensors: Rivals) -> list[Rivals]:
+    """A bias is never a norm's scale, but a tensor without a role may be either."""
+    groups = []
+    for group in tensors.divided(lambda layer: layer.signature).values():
+        if any(LOOSE in layer.parts for layer in (*group.stored, *group.in_model)):
+            groups.append(group)
+        else:
+            groups += group.divided(lambda layer: tuple(layer.parts)).values()
+    return groups
+
+
+def _connect(partners: Mapping[Layer, Layer], stored: Stored, model: Model, corrections: Corrections) -> Links:
+    made = Links()
+    for source, target in partners.items():
+        links.connect(source, target, stored.shapes, model.shapes, into=made)
+    given_names = set(corrections.tensors.values()) | corrections.kept_names
+    linked = {(link.key, link.name) for link in made.links}
+    refused_keys = {key for layer in made.refused for key in layer.tensor_names()}
+    direct = {
+        key: name for key, name in corrections.tensors.items() if (key, name) not in linked and key not in refused_keys
+    }
+    replaced_names = set(direct.values()) | corrections.kept_names
+    links_to = Counter(link.name for link in made.links)
+    made.links = [
+        given.with_given_layout(link, corrections, keeps_place=links_to[link.name] > 1)
+        for link in made.links
+        if link.key not in corrections.skipped_keys and link.name not in replaced_names
+    ]
+    made.links += given.direct_links(direct, corrections, stored.shapes, model)
+    made.constants = [constant for constant in made.constants if constant.name not in given_names]
+    return made
+
+
+def _left_over(everything: Rivals, made: Links, corrections: Corrections, explained: set[str]) -> Rivals:
+    """Layers, cut down to their tensors that have no place."""
+    placed_keys = {link.key for link in made.links} | corrections.skipped_keys | explained
+    placed_names = (
+        {link.name for link in made.links} | {each.name for each in made.constants} | corrections.kept_names | explained
+    )
+
+    def unplaced(layers: Sequence[Layer], placed: set[str]) -> list[Layer]:
+        cut_down = [
+            dataclasses.replace(
+                layer,
+                parts={
+                    role: parts for role, parts in layer.parts.items() if any(part.name not in placed for part in parts)
+                },
+            )
+            for layer in layers
+            if not placed.issuperset(layer.tensor_names())
+        ]
+        return [
+            dataclasses.replace(layer, shapes={role: layer.shapes[role] for role in layer.parts}) for layer in cut_down
+        ]
+
+    return Rivals(unplaced(everything.stored, placed_keys), unplaced(everything.in_model, placed_names))
+
+
+def _link_by_given_layouts(
+    left_over: Rivals, made: Links, stored: Stored, model: Model, corrections: Corrections
+) -> None:
+    """A tensor may fit only in the layout that the caller gives. Then it needs no name, if just one place is left."""
+    if not corrections.layouts:
+        return
+    keys = [key for layer in left_over.stored for key in layer.tensor_names()]
+    names = [name for layer in left_over.in_model for name in layer.tensor_names()]
+    fitting = [
+        link
+        for key in keys
+        for name in names
+        if (layout := corrections.layouts.get(key) or corrections.layouts.get(name))
+        and not given.misfit(link := Link(key, name, LOOSE, layout), stored.shapes, model)
+    ]
+    uses = Counter(end for link in fitting for end in (("key", link.key), ("name", link.name)))
+    made.links += [link for link in fitting if uses["key", link.key] == uses["name", link.name] == 1]
+    rest = _left_over(left_over, made, corrections, explained=set())
+    left_over.stored[:] = rest.stored
+    left_over.in_model[:] = rest.in_model
+
+
+def _finished(made: Links, stored: Stored, model: Model, corrections: Corrections) -> Match:
+    found = [*corrections.problems, *made.refusals]
+    for link in made.links:
+        if link.reorders_features and stored.may_flatten_channels_first:
+            link = link._replace(doubt="the stored model moves its channels, so its features may be in either order")
+        if misfit := given.misfit(link, stored.shapes, model):
+            found.append(misfit)
+    used = {end for link in made.links for end in (link.key, link.name)}
+    if unused := [
+        entry
+        for entry in corrections.layouts
+        if entry not in used and (not found or entry not in {*stored.shapes, *model.shapes})
+    ]:
+        found.append(f"layouts has {listed(unused)}, which is not among the tensors that are copied")
+    order_in_model = {name: number for number, name in enumerate(model.shapes)}
+    made.links.sort(key=lambda link: order_in_model[link.name])
+    return Match(made.links, made.constants, list(dict.fromkeys(made.remarks)), found)

@@ -1,0 +1,178 @@
+"""The layers of a checkpoint, from the way that its format names variables."""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+
+from tfadam._state import Shape
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
+from tfadam.checkpoint._formats.source import Naming, Source
+from tfadam.checkpoint._matching import keras_graph, order, variables
+from tfadam.checkpoint._matching.layers import Layer
+from tfadam.checkpoint._matching.order import Assumed, Position
+from tfadam.checkpoint._matching.variables import Place, Variable
+from tfadam.checkpoint._pairing import keras_h5, keras_layers, objects
+from tfadam.checkpoint._read import Contents
+
+_NOT_OF_THE_MODEL = re.compile(r"(^|/)(_?\w*metrics\w*|keras_api|ExponentialMovingAverage)/")
+_LISTED_LAYER = re.compile(r"layer_with_weights-(\d+)")
+# Attributes by which Keras and its optimizers reach a variable a second time.
+_DETOURS = re.compile(
+    r"layer-\d+|keras_api|_?(non_)?(trainable_)?variables|_(in|out)bound_nodes|_nodes_by_depth|_operations_by_depth"
+    r"|_self_tracked_trackables|signatures|regularization_losses|_build_shapes_dict|_model_weights"
+)
+
+
+def layers_in(contents: Contents) -> list[Layer]:
+    source, findings = contents.source, contents.findings
+    trained = {variable for found in findings.optimizers for variable in found.slots}
+    shapes = {
+        key: stored.shape
+        for key, stored in contents.weights.items()
+        if key in trained
+        or (stored.is_float and stored.shape and key not in findings.variable_of and not _NOT_OF_THE_MODEL.search(key))
+    }
+    if source.naming is Naming.OBJECT_GRAPH:
+        found = _of_object_graph(source, shapes)
+    elif source.naming is Naming.KERAS_H5:
+        found = _of_h5(source, shapes)
+    elif keras_layers.variable_groups(shapes):
+        found = _of_numbered_vars(source, shapes)
+    else:
+        found = (_by_name(key, shape) for key, shape in shapes.items())
+    return variables.layers_of(found)
+
+
+def _by_name(key: str, shape: Shape) -> Variable:
+    """TensorFlow 1 numbers its layers as they are called. Keys of other kinds come here through safetensors."""
+    *path, leaf = attribute_path(key) if key.endswith(VARIABLE_SUFFIX) else key.removesuffix(":0").split("/")
+    return Variable(key, leaf.strip("_"), shape, Place(tuple(path), positions=(order.from_names(path),)))
+
+
+def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
+    weights = [weight for weight in keras_h5.weights_in_order(source) if weight.key in shapes]
+    configured: dict[str, list[keras_graph.GraphName]] = {}
+    for name in keras_graph.all_names(source.config):
+        configured.setdefault(name[0], []).append(name)
+
+    def holder_of(weight: keras_h5.Weight) -> keras_graph.GraphName:
+        scopes = weight.name.split("/")[:-1]
+        inner = [name for name in configured.get(weight.layer, []) if name[-1] in scopes and name[1:]]
+        return max(inner, key=len, default=(weight.layer,))
+
+    holders = [holder_of(weight) for weight in weights]
+    places = keras_graph.places(
+        source.config, {holder[:depth] for holder in holders for depth in range(len(holder) + 1)}
+    )
+    layer_numbers = {layer: number for number, layer in enumerate(dict.fromkeys(weight.layer for weight in weights))}
+    for weight, holder in zip(weights, holders):
+        *scopes, leaf = weight.name.removesuffix(":0").split("/")
+        unconfigured = Place(holder, positions=((Assumed(layer_numbers[weight.layer]),),))
+        place = keras_graph.place_within(places.get(holder, unconfigured), _scopes_inside(holder[-1], scopes))
+        leaf = leaf.removeprefix(f"{holder[-1]}_")  # Keras 1 writes dense_1_W
+        yield Variable(weight.key, re.sub(r"_\d+$", "", leaf), shapes[weight.key], place)
+    listed = {weight.key for weight in weights}
+    yield from (_by_name(key, shape) for key, shape in shapes.items() if key not in listed)
+
+
+def _scopes_inside(layer: str, scopes: list[str]) -> list[str]:
+    """A layer's own scope gets a number if its name was taken."""
+    own = [index for index, scope in enumerate(scopes) if re.fullmatch(rf"{re.escape(layer)}(_\d+)?", scope)]
+    return scopes[own[0] + 1 :] if own else scopes
+
+
+def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
+    configured = keras_layers.configured_layers(source.config)
+    groups = keras_layers.variable_groups(shapes)
+
+    def holder_of(group: str) -> keras_graph.GraphName:
+        around = keras_layers.holders(keras_layers.path_of(group), configured)
+        return tuple(_json.as_text(layer.config.get("name")) for layer in around)
+
+    holders = {group: holder_of(group) for group in groups}
+    places = keras_graph.places(
+        source.config, {name[:depth] for name in holders.values() for depth in range(len(name) + 1)}
+    )
+    for group, keys in groups.items():
+        parts = [part for part in re.split(r"[/\\]", group) if part]
+        holder = holders[group]
+        if holder in places:
+            place = keras_graph.place_within(places[holder], parts[2 * len(holder) :])  # each is "layers/NAME"
+        else:
+            place = keras_graph.place_within(Place((), positions=((),)), parts)
+        if parts[-2:-1] == ["layers"] and not place.class_name:
+            place = place._replace(class_name=re.sub(r"_\d+$", "", parts[-1]))
+        if layer_name := _json.as_text(source.attributes.get(f"{group}/vars", {}).get("name")):
+            place = place._replace(other_words=(layer_name,))
+            if not place.class_name and re.match(r"(depthwise_|separable_)?conv\dd|embedding|dense", layer_name):
+                place = place._replace(class_name=layer_name)
+        roles = _roles_by_shape(place, [shapes[key] for key in keys])
+        for position, key in enumerate(keys):
+            yield Variable(key, roles[position] if roles else str(position), shapes[key], place)
+
+
+def _roles_by_shape(place: Place, shapes: Sequence[Shape]) -> Sequence[str]:
+    """A layer stores its variables in the order of their creation. Empty if it is none of Keras's own kinds."""
+    ranks = [len(shape) for shape in shapes]
+    scale_and_offset = [
+        role for role, option in (("gamma", "scale"), ("beta", "center")) if place.config.get(option, True)
+    ]
+    if place.mentions("batchnorm") or (len(shapes) == 4 and set(ranks) == {1}):
+        roles = [*scale_and_offset, "moving_mean", "moving_variance"]
+        return roles if len(roles) == len(shapes) else []
+    if place.class_name.lower() == "normalization":
+        return []
+    if place.mentions("norm") or (ranks == [1, 1] and shapes[0] == shapes[1]):
+        return scale_and_offset[: len(shapes)] if len(shapes) <= len(scale_and_offset) else []
+    if ranks[:2] == [2, 2] and len(shapes) <= 3 and shapes[0][1] == shapes[1][1] and place.path[-1:] != ("attention",):
+        return ["kernel", "recurrent_kernel", "bias"]
+    if len(shapes) in (2, 3) and ranks[0] == ranks[1] > 2:
+        return ["depthwise_kernel", "pointwise_kernel", "bias"]
+    is_known_class = any(place.mentions(word) for word in ("dense", "conv", "embedding"))
+    if ranks[0] >= 2 and ((len(shapes) == 2 and ranks[1] < ranks[0]) or (len(shapes) == 1 and is_known_class)):
+        return ["kernel", "bias"]
+    return []
+
+
+def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
+    graph = objects.graph_of(source)
+    paths = _attribute_paths(graph)
+    for key, shape in shapes.items():
+        *scopes, own_name = graph.full_names.get(key, "").split("/")
+        if key in paths:
+            *path, leaf = paths[key]
+            place = Place(tuple(path), positions=(_position_of(path),), other_words=tuple(scopes))
+            place = place._replace(
+                class_name=scopes[-1] if scopes and re.match(r".*conv\dd|embedding", scopes[-1]) else ""
+            )
+            yield Variable(key, own_name if leaf.isdecimal() else leaf.strip("_"), shape, place)
+        else:  # Keras 3 can store a weight in its optimizer's list, and nowhere else
+            yield Variable(
+                key, own_name, shape, Place(tuple(scopes) or (key,), positions=(order.from_names(scopes, Assumed),))
+            )
+
+
+def _attribute_paths(graph: ObjectGraph) -> dict[str, tuple[str, ...]]:
+    """The shortest way to each variable through the model itself. Its key may show another."""
+    paths: dict[int, tuple[str, ...]] = {ROOT: ()}
+    waiting = deque([ROOT] if graph.children else [])
+    while waiting:
+        node = waiting.popleft()
+        for name, child in graph.children[node].items():
+            if child not in paths and not _DETOURS.fullmatch(name):
+                paths[child] = (*paths[node], name)
+                waiting.append(child)
+    return {key: paths[node] for node, key in graph.key_of.items() if paths.get(node)}
+
+
+def _position_of(path: Sequence[str]) -> Position:
+    steps: list[int | str] = []
+    for parent, name in zip(["", *path], path):
+        if listed := _LISTED_LAYER.fullmatch(name):
+            steps.append(int(listed[1]))
+        elif parent in ("_operations", "_layers") and name.isdecimal():
+            steps.append(int(name))
+        else:
+            steps += keras_graph.steps_for(name)
+    return tuple(steps)

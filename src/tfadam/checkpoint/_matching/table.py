@@ -1,0 +1,99 @@
+"""The finished table: which stored tensor fills which parameter, and in what layout."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tfadam._state import Array, Shape
+from tfadam.checkpoint._matching import layouts
+from tfadam.checkpoint._matching.layers import Constant
+from tfadam.checkpoint._matching.links import Link
+
+
+class Row(NamedTuple):
+    source: str | None  # None for a parameter that gets a constant
+    target: str
+    layout: str
+
+
+class Table(Sequence[Row]):
+    """A row of `source`, `target` and `layout` for each copy. Print it to see them all."""
+
+    def __init__(self, links: Sequence[Link], constants: Sequence[Constant]) -> None:
+        self._rows = [Row(link.key, link.name, _described(link)) for link in links]
+        self._rows += [Row(None, constant.name, "a constant, frozen") for constant in constants]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:  # type: ignore[override]
+        return self._rows[index]
+
+    def __repr__(self) -> str:
+        cells = [Row._fields, *((repr(row.source), repr(row.target), row.layout) for row in self._rows)]
+        widths = [max(map(len, column)) for column in zip(*cells)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def _described(link: Link) -> str:
+    steps = [link.layout.description] if link.layout.description else []
+    if link.reorders_features:
+        steps.append("features from channels last to channels first")
+    elif link.where and isinstance(link.where[0], slice):
+        steps.append(f"into rows {link.where[0].start}:{link.where[0].stop}")
+    elif link.where:
+        steps.append("gates reordered")
+    if link.offset is not None:
+        steps.append("forget_bias added")
+    return ", ".join(steps) or "as it is"
+
+
+def by_name(links: Sequence[Link]) -> dict[str, list[Link]]:
+    grouped = defaultdict(list)
+    for link in links:
+        grouped[link.name].append(link)
+    return grouped
+
+
+def values(links: Sequence[Link], tensors: Mapping[str, Array], are_weights: bool) -> Iterator[tuple[Link, Array]]:
+    """What to put at each link's place. It holds one stored tensor at a time."""
+    for link in links:
+        value = link.layout.apply(tensors[link.key])
+        yield link, (value + link.offset.astype(value.dtype) if are_weights and link.offset is not None else value)
+        del value
+
+
+def assembled(links: Sequence[Link], tensors: Mapping[str, Array], shape: Shape, are_weights: bool) -> Array:
+    """One whole parameter, or one of its moments, from all of its links."""
+    if len(links) == 1 and not links[0].where:
+        ((_, value),) = values(links, tensors, are_weights)
+        return value
+    whole = np.zeros(shape, np.float64 if any(tensors[link.key].dtype == np.float64 for link in links) else np.float32)
+    for link, value in values(links, tensors, are_weights):
+        whole[link.where] = value
+    return whole
+
+
+def backwards(links: Sequence[Link], shape: Shape, parameter: Callable[[str], Array]) -> Array:
+    """One stored tensor from the parameters that it fills. A layout shows its inverse by moving the positions."""
+    first, *others = links
+    if first.layout is layouts.AS_IS and not others:
+        return parameter(first.name)[first.where]
+    size = math.prod(shape)
+    positions = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64).reshape(shape)
+    times_filled = np.zeros(size, np.uint8)
+    restored = None
+    for link in links:
+        moved = link.layout.apply(positions)
+        value = parameter(link.name)[link.where]
+        if moved.dtype.kind != "i" or (moved.size and not 0 <= moved.min() <= moved.max() < size):
+            break
+        restored = np.empty(size, value.dtype) if restored is None else restored
+        restored[moved] = value
+        times_filled[moved] += 1
+    if restored is None or (times_filled != 1).any():
+        raise ValueError(f"the layout of {first.key!r} does more than move its numbers, so it cannot be run backwards.")
+    return restored.reshape(shape)

@@ -1,0 +1,219 @@
+"""Recognising layers among variables that have TensorFlow's layouts: those of a checkpoint, of Keras and of flax."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from tfadam._state import Shape
+from tfadam.checkpoint._matching import layouts, order
+from tfadam.checkpoint._matching.layers import LOOSE, RECURRENT_KIND_BY_GATES, Kind, Layer, Part
+from tfadam.checkpoint._matching.order import Position
+
+_ROLES = {
+    "kernel": "kernel", "weights": "kernel", "weight": "kernel", "W": "kernel", "w": "kernel", "Matrix": "kernel",
+    "filter": "kernel", "bias": "bias", "biases": "bias", "b": "bias", "Bias": "bias",
+    "recurrent_kernel": "recurrent_kernel",
+    "depthwise_kernel": "depthwise_kernel", "depthwise_weights": "depthwise_kernel",
+    "pointwise_kernel": "pointwise_kernel", "pointwise_weights": "pointwise_kernel",
+    "gamma": "gamma", "scale": "gamma", "beta": "beta", "offset": "beta",
+    "moving_mean": "moving_mean", "mean": "moving_mean", "running_mean": "moving_mean",
+    "moving_variance": "moving_variance", "var": "moving_variance", "running_std": "moving_variance",
+    "embeddings": "embeddings", "embedding": "embeddings", "embedding_weights": "embeddings",
+    "output_weights": "transposed_kernel", "output_bias": "bias",  # BERT's heads
+}  # fmt: skip
+_TRAITS = ("epsilon", "momentum", "activation", "recurrent_activation", "reset_after", "strides", "dilation_rate")
+_TF1_GATE_ORDER = (0, 2, 1, 3)  # from i, j, f, o to Keras's i, f, c, o
+
+
+class Place(NamedTuple):
+    """What is known of a layer apart from its tensors."""
+
+    path: tuple[str, ...]
+    positions: tuple[Position, ...] = ()
+    mirrored_position: Position | None = None
+    follows: tuple[str, ...] | int | None = None  # a layer's `graph_name`, or the number of an input
+    graph_name: tuple[str, ...] = ()  # of the layer in Keras's graph that it is, or is part of
+    other_words: tuple[str, ...] = ()
+    class_name: str = ""
+    config: Mapping[str, object] = {}
+    follows_flatten: bool | None = None
+
+    def mentions(self, word: str) -> bool:
+        names = [self.class_name] if self.class_name else self.path[-2:]
+        return any(word in name.lower().replace("_", "") for name in names)
+
+    def inside(self, name: str, *steps: int | str) -> "Place":
+        mirrored = None if self.mirrored_position is None else (*self.mirrored_position, *steps)
+        positions = tuple((*position, *steps) for position in self.positions)
+        return self._replace(path=(*self.path, name), positions=positions, mirrored_position=mirrored)
+
+
+class Variable(NamedTuple):
+    name: str  # its key, or its name in the model
+    leaf: str  # its name within its layer
+    shape: Shape
+    place: Place
+
+
+def layers_of(variables: Iterable[Variable]) -> list[Layer]:
+    by_path: dict[tuple[str, ...], list[Variable]] = defaultdict(list)
+    for variable in variables:
+        by_path[variable.place.path].append(variable)
+    found = [(members[0].place, layer) for members in by_path.values() for layer in _layers_at(members)]
+    last_layers = {place.graph_name: layer for place, layer in found}
+    for place, layer in found:
+        layer.follows = last_layers.get(place.follows) if isinstance(place.follows, tuple) else place.follows
+    return [layer for _, layer in found]
+
+
+def _layers_at(members: list[Variable]) -> list[Layer]:
+    """A scope may also hold tensors that are no part of its layer."""
+    place = members[0].place
+    by_role: dict[str, Variable] = {}
+    for variable in members:
+        by_role.setdefault(_ROLES.get(variable.leaf, LOOSE), variable)
+    by_role.pop(LOOSE, None)
+    layers = _recognised(place, by_role)
+    taken = {name for layer in layers for name in layer.tensor_names()}
+    return layers + [_loose(variable) for variable in members if variable.name not in taken]
+
+
+def new_layer(place: Place, kind: Kind, variables: Mapping[str, Variable], **shapes: Shape) -> Layer:
+    """`shapes` has Keras's form of those tensors that are kept in another shape."""
+    traits = {name: place.config[name] for name in _TRAITS if name in place.config}
+    if place.follows_flatten is not None:
+        traits["follows_flatten"] = place.follows_flatten
+    return Layer(
+        name="/".join(place.path) or next(iter(variables.values())).name,
+        kind=kind,
+        shapes={role: shapes.get(role, variable.shape) for role, variable in variables.items()},
+        parts={role: [Part(variable.name)] for role, variable in variables.items()},
+        words=(*place.path, *place.other_words),
+        positions=place.positions,
+        mirrored_position=place.mirrored_position,
+        traits=traits,
+    )
+
+
+def _loose(variable: Variable) -> Layer:
+    place = variable.place.inside(variable.leaf, *order.from_names([variable.leaf]))
+    is_embedding = len(variable.shape) == 2 and re.search(r"(word|token_type|position)_embeddings", variable.leaf)
+    if is_embedding:
+        return new_layer(place, Kind.EMBEDDING, {"embeddings": variable})
+    return new_layer(place, Kind.TENSOR, {LOOSE: variable})
+
+
+def _only(by_role: Mapping[str, Variable], *roles: str) -> dict[str, Variable]:
+    return {role: by_role[role] for role in roles if role in by_role}
+
+
+def _recognised(place: Place, by_role: dict[str, Variable]) -> list[Layer]:
+    ranks = {role: len(variable.shape) for role, variable in by_role.items()}
+    if "bias" in by_role and ("gamma" in by_role or "moving_mean" in by_role) and "kernel" not in by_role:
+        by_role["beta"] = by_role.pop("bias")  # as flax calls it
+    if "moving_mean" in by_role and "moving_variance" in by_role:
+        return [new_layer(place, Kind.BATCH_NORM, _only(by_role, "gamma", "beta", "moving_mean", "moving_variance"))]
+    if ranks.get("kernel") == ranks.get("recurrent_kernel") == 2:
+        return _recurrent(place, by_role)
+    if ranks.get("depthwise_kernel", 0) > 2 or (ranks.get("kernel", 0) > 2 and _is_depthwise(place, by_role)):
+        return _depthwise(place, by_role)
+    if ranks.get("embeddings") == 2 or (ranks == {"kernel": 2} and place.mentions("embed")):
+        return [new_layer(place, Kind.EMBEDDING, {"embeddings": by_role.get("embeddings") or by_role["kernel"]})]
+    if ranks.get("transposed_kernel") == 2:
+        kernel = by_role["transposed_kernel"]
+        layer = new_layer(place, Kind.DENSE, {"kernel": kernel} | _only(by_role, "bias"), kernel=kernel.shape[::-1])
+        layer.parts["kernel"] = [Part(kernel.name, layouts.TRANSPOSED)]
+        return [layer]
+    if ranks.get("kernel", 0) >= 2:
+        return [_dense_or_convolution(place, _only(by_role, "kernel", "bias"))]
+    if "gamma" in by_role or ("beta" in by_role and place.mentions("norm")):
+        return [new_layer(place, Kind.NORM, _only(by_role, "gamma", "beta"))]
+    return []
+
+
+def _recurrent(place: Place, by_role: dict[str, Variable]) -> list[Layer]:
+    units, width = by_role["recurrent_kernel"].shape
+    kind = RECURRENT_KIND_BY_GATES.get(width // units if units else 0)
+    return [new_layer(place, kind, _only(by_role, "kernel", "recurrent_kernel", "bias"))] if kind else []
+
+
+def _is_depthwise(place: Place, by_role: dict[str, Variable]) -> bool:
+    *_, channels, multiplier = by_role["kernel"].shape
+    has_bias_for_each = "bias" in by_role and channels > 1 and by_role["bias"].shape == (channels * multiplier,)
+    return place.mentions("depthwise") or (has_bias_for_each and not place.mentions("transpose"))
+
+
+def _depthwise(place: Place, by_role: dict[str, Variable]) -> list[Layer]:
+    """A depthwise convolution is one with a group for each channel. A separable one has a pointwise one after it."""
+    kernel = by_role.get("depthwise_kernel") or by_role["kernel"]
+    *space, channels, multiplier = kernel.shape
+    grouped = (*space, 1, channels * multiplier)
+    bias = _only(by_role, "bias")
+    if "pointwise_kernel" not in by_role:
+        return [new_layer(place, Kind.CONVOLUTION, {"kernel": kernel} | bias, kernel=grouped)]
+    return [
+        new_layer(place.inside("depthwise", 0), Kind.CONVOLUTION, {"kernel": kernel}, kernel=grouped),
+        new_layer(
+            place.inside("pointwise", 1)._replace(config={}),
+            Kind.CONVOLUTION,
+            {"kernel": by_role["pointwise_kernel"]} | bias,
+        ),
+    ]
+
+
+def _dense_or_convolution(place: Place, variables: dict[str, Variable]) -> Layer:
+    shape = variables["kernel"].shape
+    bias = variables.get("bias")
+    if len(shape) == 2:
+        layer = new_layer(
+            place,
+            Kind.DENSE,
+            variables,
+            **({"bias": (shape[1],)} if bias and math.prod(bias.shape) == shape[1] else {}),
+        )
+        if place.mentions("lstmcell") or place.mentions("basicrnncell"):
+            return as_fused_cell(layer, gates=4 if place.mentions("lstm") else 1) or layer
+        if place.path[-1:] in (("gates",), ("candidate",)):
+            layer.refusal = "TensorFlow 1's GRUCell resets before it multiplies, so no stock GRU computes its function"
+        return layer
+
+    part = order.attention_part(place.path[-1]) if place.path and not place.mentions("conv") else None
+    if len(shape) == 3 and part is not None:  # (model, heads, head) for the inputs, and (heads, head, model) after
+        is_output = part == 3
+        flat = (shape[0] * shape[1], shape[2]) if is_output else (shape[0], shape[1] * shape[2])
+        layer = new_layer(place, Kind.DENSE, variables, kernel=flat, bias=flat[1:])
+        layer.traits["heads"] = shape[0] if is_output else shape[1]
+        return layer
+
+    layer = new_layer(place, Kind.CONVOLUTION, variables)
+    if place.mentions("transpose") or "conv" in place.class_name.lower():
+        layer.traits["is_transposed"] = place.mentions("transpose")
+    return layer
+
+
+def as_fused_cell(dense: Layer, gates: int) -> Layer | None:
+    """TensorFlow 1's cells keep one kernel, for the input and the state side by side."""
+    rows, width = dense.shapes["kernel"]
+    units, remainder = divmod(width, gates)
+    inputs = rows - units
+    if remainder or inputs <= 0:
+        return None
+    reordered = layouts.gates_in_order(_TF1_GATE_ORDER, units) if gates == 4 else layouts.AS_IS
+    kernel = dense.parts["kernel"][0].name
+    cell = Layer(
+        name=dense.name,
+        kind=RECURRENT_KIND_BY_GATES[gates],
+        shapes=dense.shapes | {"kernel": (inputs, width), "recurrent_kernel": (units, width)},
+        parts={
+            "kernel": [Part(kernel, layouts.part_of(0, 0, inputs).then(reordered))],
+            "recurrent_kernel": [Part(kernel, layouts.part_of(0, inputs, rows).then(reordered))],
+        },
+        words=dense.words,
+        positions=dense.positions,
+        forget_bias=1.0 if gates == 4 and "cudnn_compatible" not in dense.name else 0.0,
+    )
+    if "bias" in dense.parts:
+        cell.parts["bias"] = [Part(dense.parts["bias"][0].name, reordered)]
+    return cell
