@@ -68,19 +68,19 @@ def test_square_embeddings_stay_and_layouts_override(tmp_path):
 
 
 def test_every_problem_is_listed_before_anything_changes(tmp_path):
-    model = nn.ModuleDict({"fc": nn.Linear(2, 3), "norm": nn.BatchNorm1d(3), "rnn": nn.RNNCell(2, 2, False)})
-    ck = stored(tmp_path, kernel=(3, 2), bias=(3,), forgotten=(1,), stray=(1,), recurrent=(2, 2))
+    model = nn.ModuleDict({"fc": nn.Linear(2, 3), "norm": nn.BatchNorm1d(3), "pair": nn.Bilinear(2, 2, 2, False)})
+    ck = stored(tmp_path, kernel=(3, 2), bias=(3,), forgotten=(1,), stray=(1,), cube=(2, 2, 2))
     optimizer, before = tfadam.torch.Adam(model.parameters()), copy.deepcopy(model.state_dict())
     names = {
         "kernel": "fc.weight",
         "bias": "fc.bias",
         "typo": "norm.bias",
         "stray": "nowhere",
-        "recurrent": "rnn.weight_hh",
+        "cube": "pair.weight",
     }
     with pytest.raises(ValueError, match="Nothing was changed") as caught:
         tfadam.torch.restore(model, optimizer, ck, names)
-    for part in "no 'typo'", "no 'nowhere'", "'forgotten'", "'norm.running_var'", "shape (2, 3)", "RNNCell packs":
+    for part in "no 'typo'", "no 'nowhere'", "'forgotten'", "'norm.running_var'", "shape (2, 3)", "Bilinear packs":
         assert part in str(caught.value)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not optimizer.state

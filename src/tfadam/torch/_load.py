@@ -1,0 +1,94 @@
+"""Following a finished match into a model and its optimizer, one stored tensor at a time."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tfadam._backends.torch import tensors
+from tfadam._state import Array
+from tfadam.checkpoint._matching import table
+from tfadam.checkpoint._matching.links import Link
+from tfadam.checkpoint._matching.match import Match
+from tfadam.torch import _groups, _moments, _structure
+from tfadam.torch._optimizer import Adam
+
+_latest_matches: weakref.WeakKeyDictionary[nn.Module, Match] = weakref.WeakKeyDictionary()
+
+
+def latest_match(model: nn.Module) -> Match | None:
+    """How this model was last filled. `save` runs it backwards, and so needs no example or names again."""
+    return _latest_matches.get(_structure.unwrapped(model))
+
+
+def our_optimizer(optimizer: torch.optim.Optimizer) -> Adam:
+    """From inside accelerate's wrapper, or Lightning's."""
+    inner = optimizer
+    while hasattr(inner, "optimizer") and inner.optimizer is not inner:
+        inner = inner.optimizer
+    if not isinstance(inner, Adam):
+        raise TypeError(f"the optimizer is {type(inner)}, but must be a tfadam.torch.Adam.")
+    return inner
+
+
+def check_can_be_filled(targets: Mapping[str, Tensor], match: Match) -> None:
+    for link in match.links:
+        if targets[link.name].is_meta:
+            raise ValueError(
+                f"{link.name!r} is on the meta device, and has no memory. Call to_empty first. Nothing was changed."
+            )
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, targets: Mapping[str, Tensor], match: Match, weights: Mapping[str, Array]) -> None:
+    for name, links in table.by_name(match.links).items():
+        _fill(targets[name], links, weights, are_weights=True)
+    for constant in match.constants:
+        target = targets[constant.name]
+        target.copy_(tensors.placed_like(torch.from_numpy(constant.value), target))
+        target.requires_grad_(False)
+        target.grad = None
+    _latest_matches[_structure.unwrapped(model)] = match
+
+
+@torch.no_grad()
+def load_moments(
+    optimizer: Adam,
+    targets: Mapping[str, Tensor],
+    links: Mapping[str, Sequence[Link]],
+    moments: Mapping[str, Mapping[str, Array]],
+) -> None:
+    """What TensorFlow never updated starts from zero, at its first gradient."""
+    names = {id(tensor): name for name, tensor in targets.items()}
+    optimizer.state.clear()
+    for member in _groups.members(optimizer.param_groups):
+        own_links = links.get(names.get(id(member.param), ""))
+        if not own_links:
+            continue
+        state = _moments.ensure(optimizer.state[member.param], member.name, member.param, member.group["amsgrad"])
+        for slot, stored in moments.items():
+            if getattr(state, slot) is not None:
+                _fill(getattr(state, slot), own_links, stored, are_weights=False)
+
+
+def _fill(target: Tensor, links: Sequence[Link], stored: Mapping[str, Array], are_weights: bool) -> None:
+    if tensors.is_distributed(target):
+        whole = _as_tensor(table.assembled(links, stored, tuple(target.shape), are_weights))
+        target.copy_(tensors.placed_like(whole.contiguous(), target))
+        return
+    for link, value in table.values(links, stored, are_weights):
+        if link.where:
+            where = tuple(index if isinstance(index, slice) else torch.from_numpy(index) for index in link.where)
+            target[where] = _as_tensor(value).to(target.device, target.dtype)
+        else:
+            target.copy_(_as_tensor(value))
+        del value  # before the next is read
+
+
+def _as_tensor(array: Array) -> Tensor:
+    """A view, wherever torch can have one."""
+    array = np.asarray(array)
+    can_be_viewed = array.flags.writeable and all(stride >= 0 for stride in array.strides)
+    return tensors.from_array(array if can_be_viewed else array.copy())

@@ -1,0 +1,101 @@
+"""`save`: a torch run under the names and layouts of a TensorFlow checkpoint, so that TensorFlow trains on."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tfadam import _state
+from tfadam._backends.torch import tensors
+from tfadam._state import Array
+from tfadam.checkpoint._matching import back, differences, owner, run
+from tfadam.checkpoint._matching.corrections import Layouts, Names, misfit
+from tfadam.checkpoint._matching.layers import Model
+from tfadam.checkpoint._matching.match import Match
+from tfadam.checkpoint._matching.run import Path
+from tfadam.checkpoint._read import Contents, StoredAdam
+from tfadam.torch import _groups, _load, _moments
+from tfadam.torch._describe import describe, tensors_of
+from tfadam.torch._optimizer import Adam, groups_as_given
+
+
+def save(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    destination: str | os.PathLike[str],
+    *,
+    like: Path,
+    example: Any = None,
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+    force: bool = False,
+) -> None:
+    """Write a bundle that the TensorFlow program which wrote `like` restores, and trains on from.
+
+    Tensors that the model lacks are copied from `like`. The powers, the counters and `global_step` advance.
+
+    Args:
+        like: A name-based or object-based checkpoint, as `resume` takes it.
+        example, names, layouts: As for `resume`. A model that was resumed from `like` does not need them again.
+        force: Replace a checkpoint at `destination`.
+    """
+    adam = _load.our_optimizer(optimizer)
+    contents, chosen = run.open_run(like)
+    back.check_format(contents)
+    targets, aliases = tensors_of(model)
+    remembered = _load.latest_match(model) if example is None and names is None and layouts is None else None
+    if remembered and _still_fits(
+        remembered, contents, Model([], {name: tuple(t.shape) for name, t in targets.items()}, aliases)
+    ):
+        found = remembered
+        state = chosen or _owner(contents, found)
+    else:
+        found, state = owner.resolve(contents, chosen, describe(model, example).model, names, layouts)
+    for constant in found.constants:
+        if not np.array_equal(tensors.whole_array(targets[constant.name]), constant.value):
+            raise ValueError(
+                f"{constant.name!r} has no place in {contents.source.path}, and must keep the value that resume gives "
+                "it, frozen. Nothing was written."
+            )
+
+    groups = groups_as_given(adam)
+    settings = [_groups.settings_of(group) for group in groups]
+    clock = _groups.clock_of(groups[0], settings[0])
+    slots = _state.slot_names(amsgrad=any(each.amsgrad for each in settings))
+    ours = back.Trained(
+        weight=lambda name: tensors.whole_array(targets[name]),
+        moments={slot: functools.partial(_moment, adam, targets, slot) for slot in slots},
+        has_moments={name for name, tensor in targets.items() if adam.state.get(tensor)},
+        clock=clock,
+        settings=settings[0],
+    )
+    remarks = back.write(destination, contents, state, found, ours, force)
+    if state is not None:
+        remarks += differences.between(state, settings, clock.step, with_unsupported=False)
+    if remarks:
+        warnings.warn(" ".join(remarks), stacklevel=2)
+
+
+def _still_fits(found: Match, contents: Contents, model: Model) -> bool:
+    shapes = {key: stored.shape for key, stored in contents.source.tensors.items()}
+    return all(
+        link.key in shapes and link.name in model.shapes and not misfit(link, shapes, model) for link in found.links
+    )
+
+
+def _owner(contents: Contents, found: Match) -> StoredAdam | None:
+    problems: list[str] = []
+    state = owner.owner_of(contents, {link.key for link in found.links}, problems)
+    if problems:
+        raise owner.misfit_error(contents, problems)
+    return state
+
+
+def _moment(optimizer: Adam, targets: Mapping[str, Tensor], slot: str, name: str) -> Array:
+    moment = optimizer.state.get(targets[name], {}).get(_moments.KEY_OF_SLOT[slot])
+    return np.zeros(targets[name].shape, np.float32) if moment is None else tensors.whole_array(moment)

@@ -1,0 +1,422 @@
+"""`tfadam.torch.resume` and `save`: a real run stops after 10 steps, and goes on from one call."""
+
+import copy
+import io
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+import torch
+from resuming import (
+    STOP,
+    assert_same_losses,
+    batches,
+    channels_first,
+    keras_losses,
+    keras_run,
+    session_run,
+    torch_losses,
+)
+from torch import nn
+
+import tfadam
+from tfadam.torch import resume, save
+
+v1 = tf.compat.v1
+pytestmark = pytest.mark.filterwarnings("ignore:The run from")
+
+
+class Net(nn.Module):
+    """Its modules are defined in the order of the keywords, and `run` says how they are called."""
+
+    def __init__(self, run, **modules):
+        super().__init__()
+        self.run = run
+        for name, module in modules.items():
+            setattr(self, name, module)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def chain(k, input_shape, *layers, dtype="float32"):
+    return k.Sequential([k.Input(input_shape, dtype=dtype), *layers])
+
+
+def square_layers(k):
+    return chain(k, (4,), *(k.layers.Dense(4, "tanh") for _ in range(3)))
+
+
+def square_layers_out_of_order():
+    linear = {name: nn.Linear(4, 4) for name in ("last", "first", "middle")}
+    return Net(lambda net, x: net.last(net.middle(net.first(x).tanh()).tanh()).tanh(), **linear)
+
+
+def convolutions(k):
+    layers = k.layers
+    return chain(
+        k,
+        (9, 8, 3),
+        layers.Conv2D(4, 2, use_bias=False),
+        layers.BatchNormalization(),
+        layers.DepthwiseConv2D(2, depth_multiplier=2, activation="tanh"),
+        layers.SeparableConv2D(4, 2, activation="tanh"),
+        layers.Conv2DTranspose(4, 2, activation="tanh"),
+        layers.AveragePooling2D(2),
+        layers.Flatten(),
+        layers.LayerNormalization(),
+        layers.Dense(4),
+    )
+
+
+def convolutions_in_torch():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 2, bias=False),
+        nn.BatchNorm2d(4, eps=1e-3, momentum=0.01),
+        nn.Conv2d(4, 8, 2, groups=4),
+        nn.Tanh(),
+        nn.Sequential(nn.Conv2d(8, 8, 2, groups=8, bias=False), nn.Conv2d(8, 4, 1), nn.Tanh()),
+        nn.ConvTranspose2d(4, 4, 2),
+        nn.Tanh(),
+        nn.AvgPool2d(2),
+        nn.Flatten(),
+        nn.LayerNorm(36, eps=1e-3),
+        nn.Linear(36, 4),
+    )
+
+
+def recurrent(k):
+    layers = k.layers
+    return chain(
+        k,
+        (3,),
+        layers.Embedding(7, 4),
+        layers.Bidirectional(layers.LSTM(2, return_sequences=True)),
+        layers.Bidirectional(layers.LSTM(2, return_sequences=True)),
+        layers.GRU(4, return_sequences=True),
+        layers.SimpleRNN(4),
+        dtype="int64",
+    )
+
+
+def recurrent_in_torch():
+    return Net(
+        lambda net, x: net.rnn(net.gru(net.lstm(net.table(x))[0])[0])[0][:, -1],
+        rnn=nn.RNN(4, 4, batch_first=True),
+        gru=nn.GRU(4, 4, batch_first=True),
+        lstm=nn.LSTM(4, 2, num_layers=2, bidirectional=True, batch_first=True),
+        table=nn.Embedding(7, 4),
+    )
+
+
+def attention(k):
+    inputs = k.Input((3, 4))
+    x = k.layers.LayerNormalization(epsilon=1e-5)(
+        k.layers.Add()([inputs, k.layers.MultiHeadAttention(2, 2)(inputs, inputs)])
+    )
+    widened = k.layers.Dense(4)(k.layers.Dense(4, "relu")(x))
+    x = k.layers.LayerNormalization(epsilon=1e-5)(k.layers.Add()([x, widened]))
+    return k.Model(inputs, k.layers.GlobalAveragePooling1D()(x))
+
+
+def attention_in_torch():
+    block = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0, batch_first=True)
+    return Net(lambda net, x: net.block(x).mean(dim=1), block=block)
+
+
+def residual(k):
+    layers, inputs = k.layers, k.Input((5, 5, 3))
+    main = layers.Activation("tanh")(
+        layers.BatchNormalization()(layers.Conv2D(2, 3, padding="same", use_bias=False)(inputs))
+    )
+    shortcut = layers.BatchNormalization()(layers.Conv2D(2, 1, use_bias=False)(inputs))
+    return k.Model(inputs, layers.Dense(4)(layers.Flatten()(layers.Add()([shortcut, main]))))
+
+
+def residual_in_torch():
+    return Net(
+        lambda net, x: net.head((net.a(net.wide(x)).tanh() + net.b(net.narrow(x))).reshape(len(x), -1)),
+        head=nn.Linear(50, 4),
+        b=nn.BatchNorm2d(2, 1e-3, 0.01),
+        a=nn.BatchNorm2d(2, 1e-3, 0.01),
+        narrow=nn.Conv2d(3, 2, 1, bias=False),
+        wide=nn.Conv2d(3, 2, 3, padding=1, bias=False),
+    )
+
+
+def generator(k):
+    layers = k.layers
+    body = layers.Dense(12, "tanh"), layers.Reshape((2, 2, 3)), layers.Conv2DTranspose(2, 2), layers.Flatten()
+    return chain(k, (4,), *body, layers.Dense(4))
+
+
+def generator_in_torch():
+    """It permutes to channels last before it flattens."""
+    return Net(
+        lambda net, x: net.head(net.up(net.stem(x).tanh().view(-1, 3, 2, 2)).permute(0, 2, 3, 1).flatten(1)),
+        head=nn.Linear(18, 4),
+        stem=nn.Linear(4, 12),
+        up=nn.ConvTranspose2d(3, 2, 2),
+    )
+
+
+KERAS_3 = (keras, lambda: keras.optimizers.Adam(0.01, epsilon=1e-4), ["m.keras", "m.h5", "m.weights.h5", "object"])
+KERAS_2 = (tf_keras, lambda: tf_keras.optimizers.legacy.Adam(0.01, epsilon=1e-4), ["m.h5", "object"])
+NETWORKS = {
+    "square layers": (square_layers, square_layers_out_of_order, batches((4,), (4,)), torch.tensor),
+    "convolutions": (convolutions, convolutions_in_torch, batches((9, 8, 3), (4,)), channels_first),
+    "recurrent": (recurrent, recurrent_in_torch, batches((3,), (4,), vocabulary=7), torch.tensor),
+    "attention": (attention, attention_in_torch, batches((3, 4), (4,)), torch.tensor),
+    "residual": (residual, residual_in_torch, batches((5, 5, 3), (4,)), channels_first),
+    "generator": (generator, generator_in_torch, batches((4,), (4,)), torch.tensor),
+}
+
+
+@pytest.mark.parametrize("writer", [KERAS_3, KERAS_2], ids=["keras 3", "keras 2"])
+@pytest.mark.parametrize("network", NETWORKS)
+def test_every_layout_from_every_format(network, writer, tmp_path):
+    k, make_optimizer, names = writer
+    build, build_in_torch, data, prepare = NETWORKS[network]
+    if network == "residual":  # only the files with a graph can tell its two branches apart
+        names = [name for name in names if name in ("m.keras", "m.h5")]
+    if network == "attention":  # without a configuration, the moments of its equal layers have no owner
+        names = [name for name in names if name != "m.weights.h5"]
+    expected = keras_run(build(k), make_optimizer(), data, *(tmp_path / name for name in names))
+    for name in names:
+        model = build_in_torch()
+        example = None if isinstance(model, nn.Sequential) else prepare(data[0][0])
+        unstored = {} if name in ("m.keras", "m.h5") else {"eps": 1e-4}
+        optimizer = resume(model, tmp_path / name, example=example, **unstored)
+        assert_same_losses(torch_losses(model, optimizer, data[STOP:], prepare), expected)
+
+
+DATA = batches((4,), (4,))
+
+
+def test_the_settings_come_whole_and_survive_the_state_dict(tmp_path):
+    schedule = keras.optimizers.schedules.CosineDecay(0.0, 15, warmup_target=0.02, warmup_steps=12)
+    optimizer = keras.optimizers.AdamW(schedule, 0.5, 0.8, 0.9, 1e-3, amsgrad=True, global_clipnorm=0.3)
+    source = chain(keras, (4,), keras.layers.Dense(5, "tanh", trainable=False), keras.layers.Dense(4))
+    expected = keras_run(source, optimizer, DATA, tmp_path / "m.keras")
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4))
+    with pytest.warns(UserWarning, match="excluded from weight decay") as caught:
+        optimizer = resume(model, tmp_path / "m.keras")
+    assert len(caught) == 1
+    assert [param.requires_grad for param in model.parameters()] == [False, False, True, True]
+
+    losses = torch_losses(model, optimizer, DATA[STOP : STOP + 3])
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    loaded = tfadam.torch.Adam(model.parameters())
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_same_losses(losses + torch_losses(model, loaded, DATA[STOP + 3 :]), expected)
+
+
+def test_a_faithful_resume_says_nothing_and_a_norm_that_differs_is_named(tmp_path):
+    source = chain(keras, (4,), keras.layers.BatchNormalization(), keras.layers.Dense(4))
+    keras_run(source, keras.optimizers.Adam(), DATA, tmp_path / "m.keras")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        resume(nn.Sequential(nn.BatchNorm1d(4, 1e-3, 0.01), nn.Linear(4, 4)), tmp_path / "m.keras")
+    with pytest.warns(
+        UserWarning, match=r"(?s)epsilon 1e-05, but the run had 0.001.*momentum 0.1, but the run had 0.01"
+    ):
+        resume(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4)), tmp_path / "m.keras")
+
+
+def dense_in_a_session(x, name, units=4):
+    with v1.variable_scope(name):
+        return tf.tanh(x @ v1.get_variable("kernel", (x.shape[-1], units)) + v1.get_variable("bias", (units,)))
+
+
+def eleven_layers(x):
+    for name in ["dense", *(f"dense_{number}" for number in range(1, 11))]:
+        x = dense_in_a_session(x, name)
+    return x
+
+
+def cells(x):
+    from tf_keras.src.layers.rnn import legacy_cells as rnn
+
+    cell = rnn.MultiRNNCell([rnn.LSTMCell(4), rnn.BasicLSTMCell(4)])
+    state = cell.zero_state(len(x), tf.float32)
+    with v1.variable_scope("rnn"):
+        for step in tf.unstack(x, axis=1):
+            output, state = cell(step, state)
+    return output
+
+
+@pytest.mark.parametrize(
+    ("predict", "build", "data"),
+    [
+        (eleven_layers, lambda: nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(11))), DATA),
+        (
+            cells,
+            lambda: Net(lambda net, x: net.lstm(x)[0][:, -1], lstm=nn.LSTM(4, 4, 2, batch_first=True)),
+            batches((3, 4), (4,)),
+        ),
+    ],
+    ids=["dense_10 follows dense_9", "LSTM cells"],
+)
+def test_from_a_session_to_torch_and_back(predict, build, data, tmp_path):
+    expected, last_values = session_run(predict, data, save_to=tmp_path / "model.ckpt")
+    model = build()
+    optimizer = resume(model, tmp_path)
+    losses = torch_losses(model, optimizer, data[STOP : STOP + 5])
+    save(model, optimizer, tmp_path / "back/model.ckpt", like=tmp_path)
+    rest, values = session_run(predict, data[STOP + 5 :], restore=tf.train.latest_checkpoint(tmp_path / "back"))
+    assert_same_losses(losses + rest, expected)
+    for name in "global_step", "beta1_power", "beta2_power":
+        assert values[name] == last_values[name]
+
+
+@pytest.mark.parametrize("writer", [KERAS_3, KERAS_2], ids=["keras 3", "keras 2"])
+@pytest.mark.parametrize("network", ["square layers", "convolutions", "recurrent", "attention"])
+def test_from_an_object_based_checkpoint_to_torch_and_back(network, writer, tmp_path):
+    k, make_optimizer, _ = writer
+    build, build_in_torch, data, prepare = NETWORKS[network]
+    source, original = build(k), make_optimizer()
+    expected = keras_run(source, original, data[: STOP + 4], tmp_path / "ck")
+    model = build_in_torch()
+    optimizer = resume(model, tmp_path / "ck", example=prepare(data[0][0]), eps=1e-4)
+    losses = torch_losses(model, optimizer, data[STOP : STOP + 2], prepare)
+    save(model, optimizer, tmp_path / "back", like=tmp_path / "ck")
+    tf.train.Checkpoint(model=source, optimizer=original).read(str(tmp_path / "back")).assert_consumed()
+    assert int(original.iterations.numpy()) == STOP + 2
+    assert_same_losses(losses + keras_losses(source, original, data[STOP + 2 : STOP + 4]), expected)
+
+
+def test_save_refuses_keras_files_by_name(tmp_path):
+    keras_run(square_layers(keras), keras.optimizers.Adam(), DATA, tmp_path / "m.keras")
+    model = square_layers_out_of_order()
+    optimizer = resume(model, tmp_path / "m.keras", example=torch.ones(1, 4))
+    with pytest.raises(ValueError, match=r"Keras \.keras file, which save does not write"):
+        save(model, optimizer, tmp_path / "back", like=tmp_path / "m.keras")
+
+
+def assert_refused(model, path, message, **options):
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=message) as caught:
+        resume(model, path, **options)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(param.requires_grad for param in model.parameters())
+    return str(caught.value)
+
+
+def test_an_ambiguity_shows_the_entry_to_paste(tmp_path):
+    expected = keras_run(square_layers(keras), keras.optimizers.Adam(0.01), DATA, tmp_path / "m.keras")
+    model = square_layers_out_of_order()
+    message = assert_refused(model, tmp_path / "m.keras", "ambiguous.*'last'.*'first'.*'middle'")
+    assert "names={'layers/dense/vars/0': 'last.weight', " in message
+    names = {"layers/dense/vars/0": "first.weight", "layers/dense_1/vars/1": "middle.bias"}
+    table = tfadam.torch.match(model, tmp_path / "m.keras", names=names)
+    assert table[0] == ("layers/dense_2/vars/0", "last.weight", "transposed")
+    assert "'first.bias'" in str(table)
+    assert_same_losses(torch_losses(model, resume(model, tmp_path / "m.keras", names=names), DATA[STOP:]), expected)
+
+
+def test_branches_that_are_added_cannot_be_told_by_order(tmp_path):
+    inputs = keras.Input((4,))
+    source = keras.Model(
+        inputs, keras.layers.Add()([keras.layers.Dense(4, "tanh")(inputs), keras.layers.Dense(4)(inputs)])
+    )
+    keras_run(source, keras.optimizers.Adam(), DATA, tmp_path / "m.keras")
+    model = Net(lambda net, x: net.a(x) + net.b(x).tanh(), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    assert_refused(model, tmp_path / "m.keras", "ambiguous", example=torch.ones(1, 4))
+
+
+def test_towers_are_paired_whole_although_keras_lists_them_by_depth(tmp_path):
+    inputs = keras.Input((4,))
+    towers = [keras.layers.Dense(4)(keras.layers.Dense(4, activation)(inputs)) for activation in ("tanh", "relu")]
+    source = keras.Model(inputs, keras.layers.Concatenate()(towers))
+    data = batches((4,), (8,))
+    expected = keras_run(source, keras.optimizers.Adam(0.01), data, tmp_path / "m.keras")
+    run = lambda net, x: torch.cat([net.b(net.a(x).tanh()), net.d(net.c(x).relu())], dim=1)
+    model = Net(run, **{name: nn.Linear(4, 4) for name in "dcba"})
+    assert_same_losses(
+        torch_losses(model, resume(model, tmp_path / "m.keras", example=torch.ones(1, 4)), data[STOP:]), expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("layers", "build", "message"),
+    [
+        (lambda: [keras.layers.GRU(4, reset_after=False)], lambda: nn.GRU(4, 4), "reset_after=False"),
+        (lambda: [keras.layers.LSTM(4, recurrent_activation="hard_sigmoid")], lambda: nn.LSTM(4, 4), "hard_sigmoid"),
+        (lambda: [keras.layers.SimpleRNN(4), keras.layers.Dense(4)], lambda: nn.RNN(4, 4), "stored.*dense.*left over"),
+        (
+            lambda: [keras.layers.SimpleRNN(4)],
+            lambda: nn.Sequential(nn.RNN(4, 4), nn.Linear(4, 2)),
+            r"model's '1'.*left over.*names=\{'1.weight': None",
+        ),
+        (
+            lambda: [keras.layers.Conv1D(2, 2), keras.layers.Flatten(), keras.layers.Dense(4)],
+            lambda: Net(None, conv=nn.Conv1d(4, 2, 2), head=nn.Linear(4, 4)),
+            "may follow a flatten.*Pass example",
+        ),
+    ],
+)
+def test_what_has_no_equal_or_no_place_is_refused(layers, build, message, tmp_path):
+    source = chain(keras, (3, 4), *layers())
+    source.compile("adam", "mse")
+    source.save(tmp_path / "m.keras")
+    assert_refused(build(), tmp_path / "m.keras", message)
+
+
+def test_the_example_changes_nothing(tmp_path):
+    source = chain(keras, (4,), keras.layers.BatchNormalization())
+    source.save(tmp_path / "m.keras")
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())
+    before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    tfadam.torch.match(model, tmp_path / "m.keras", example=torch.ones(3, 4))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model[0].training
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_file_without_state_starts_afresh_and_an_unknown_rate_is_asked_for(tmp_path):
+    weights = {"d/kernel": np.float32([[1, 2], [3, 4]])}
+    tfadam.checkpoint.write(tmp_path / "bare", weights)
+    model = nn.Linear(2, 2, bias=False)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        optimizer = resume(model, tmp_path / "bare", lr=0.5)
+    assert (model.weight.tolist(), optimizer.param_groups[0]["lr"], model.weight.requires_grad) == (
+        [[1, 3], [2, 4]],
+        0.5,
+        True,
+    )
+
+    tfadam.checkpoint.write(tmp_path / "run", weights, tfadam.AdamState(weights, weights, 0.5**4, 0.75**4))
+    assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "learning rate")
+    assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "do not fit 0.9 and 0.999", lr=0.1)
+    assert resume(model, tmp_path / "run", lr=0.1, betas=(0.5, 0.75)).export_state().step == 3
+
+
+def test_each_network_of_a_gan_takes_its_own_optimizer(tmp_path):
+    networks = {
+        "generator": chain(tf_keras, (4,), tf_keras.layers.Dense(4)),
+        "critic": chain(tf_keras, (4,), tf_keras.layers.Dense(1)),
+    }
+    optimizers = {
+        "generator": tf_keras.optimizers.legacy.Adam(0.01, 0.5),
+        "critic": tf_keras.optimizers.legacy.Adam(0.03),
+    }
+    data = {"generator": DATA, "critic": batches((4,), (1,))}
+    for steps, name in enumerate(networks, start=3):
+        keras_losses(networks[name], optimizers[name], data[name][:steps])
+    tf.train.Checkpoint(**networks, **{f"{name}_adam": each for name, each in optimizers.items()}).write(
+        str(tmp_path / "ck")
+    )
+    for name, model in ("generator", nn.Linear(4, 4)), ("critic", nn.Linear(4, 1)):
+        expected = keras_losses(networks[name], optimizers[name], data[name][STOP:])
+        assert_same_losses(torch_losses(model, resume(model, tmp_path / "ck"), data[name][STOP:]), expected)
+
+
+def test_a_damaged_moment_is_met_before_anything_changes(tmp_path):
+    weights = {"d/kernel": np.ones((2, 2), "f")}
+    tfadam.checkpoint.write(tmp_path / "run", weights, tfadam.Adam(weights).export_state())
+    data = tmp_path / "run.data-00000-of-00001"
+    data.write_bytes(data.read_bytes()[:-1] + b"\1")
+    assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "checksum", lr=0.1)
