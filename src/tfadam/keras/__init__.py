@@ -9,5 +9,6 @@ if not hasattr(_keras, "ops"):
     )
 
 from tfadam.keras._optimizer import Adam
+from tfadam.keras._resume import match, resume
 
-__all__ = ["Adam"]
+__all__ = ["Adam", "match", "resume"]

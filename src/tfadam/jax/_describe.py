@@ -1,0 +1,115 @@
+"""A tree of parameters as the matching sees it. flax keeps TensorFlow's layouts, except in its recurrent cells."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from tfadam.checkpoint._matching import layouts, order, variables
+from tfadam.checkpoint._matching.layers import RECURRENT_KIND_BY_GATES, Kind, Layer, Model, Part
+from tfadam.checkpoint._matching.order import Position
+from tfadam.checkpoint._matching.variables import Place, Variable
+from tfadam.jax._state import Tree, leaves_by_name
+
+_COLLECTIONS = ("params", "batch_stats")
+_NNX_LEAVES = ("value", "raw_value")
+_LSTM_GATES = "ifgo"  # in Keras's order
+_CELL_PART = re.compile(r"[ih][ifgorzn]?_?|dense_[ih]")
+_GRU_REFUSAL = (
+    "flax's GRU cell has one bias for each of two gates where Keras trains two, so they would move half as fast"
+)
+
+
+def describe(params: Tree) -> Model:
+    leaves = {name: leaf for name, leaf in leaves_by_name(params).items() if _is_float(leaf)}
+    found = [_variable(name, jnp.shape(leaf)) for name, leaf in leaves.items()]
+    by_cell: dict[tuple[str, ...], dict[str, Variable]] = defaultdict(dict)
+    for variable in found:
+        *outer, part = variable.place.path or ("",)
+        if _CELL_PART.fullmatch(part):
+            by_cell[tuple(outer)][f"{part.rstrip('_')}/{variable.leaf}"] = variable
+    cells = [cell for path, members in by_cell.items() if (cell := _cell(_place(path), members))]
+    in_cells = {name for cell in cells for name in cell.tensor_names()}
+    others = variables.layers_of(variable for variable in found if variable.name not in in_cells)
+    for layer in others:
+        if layer.traits.get("is_transposed") and layer.shapes["kernel"][-1] == layer.shapes["kernel"][-2]:
+            doubt = "flax flips a transposed convolution's kernel and swaps its channels, unless transpose_kernel=True"
+            layer.parts["kernel"] = [part._replace(doubt=doubt) for part in layer.parts["kernel"]]
+    return Model(cells + others, {name: jnp.shape(leaf) for name, leaf in leaves.items()}, aliases={})
+
+
+def _is_float(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def _variable(name: str, shape: tuple[int, ...]) -> Variable:
+    parts = name.split("/")
+    if parts[0] in _COLLECTIONS and parts[1:]:
+        parts = parts[1:]
+    if parts[-1] in _NNX_LEAVES and parts[:-1]:
+        parts = parts[:-1]
+    return Variable(name, parts[-1], shape, _place(tuple(parts[:-1])))
+
+
+def _place(path: tuple[str, ...]) -> Place:
+    return Place(path, positions=(tuple(step for name in path for step in _steps(name)),))
+
+
+def _steps(name: str) -> Position:
+    """flax numbers the layers of a compact module as they are made. Other numbers are the user's own."""
+    part = order.attention_part(name)
+    if part is not None:
+        return ("attention", part)
+    is_made_by_flax = re.fullmatch(r"([A-Z]\w*|layers)_\d+", name)
+    return order.from_names([name], number=int if is_made_by_flax else order.Assumed)
+
+
+def _cell(place: Place, members: Mapping[str, Variable]) -> Layer | None:
+    """flax gives each side, or each gate of each side, a dense layer of its own."""
+    if all(f"{side}{gate}/kernel" in members for side in "ih" for gate in _LSTM_GATES):
+        sides = {side: [f"{side}{gate}" for gate in _LSTM_GATES] for side in "ih"}
+    elif all(f"{side}{gate}/kernel" in members for side in "ih" for gate in "zrn"):
+        sides = {side: [f"{side}{gate}" for gate in "zrn"] for side in "ih"}
+    elif "dense_i/kernel" in members and "dense_h/kernel" in members:
+        sides = {"i": ["dense_i"], "h": ["dense_h"]}
+    elif "i/kernel" in members and "h/kernel" in members:
+        sides = {"i": ["i"], "h": ["h"]}
+    else:
+        return None
+    side_with_bias = next((side for side in "hi" if all(f"{part}/bias" in members for part in sides[side])), None)
+    pieces = {
+        "kernel": [members[f"{part}/kernel"] for part in sides["i"]],
+        "recurrent_kernel": [members[f"{part}/kernel"] for part in sides["h"]],
+    }
+    if side_with_bias:
+        pieces["bias"] = [members[f"{part}/bias"] for part in sides[side_with_bias]]
+    shapes = {role: (*own[0].shape[:-1], sum(each.shape[-1] for each in own)) for role, own in pieces.items()}
+    units, width = shapes["recurrent_kernel"]
+    kind = RECURRENT_KIND_BY_GATES.get(width // units)
+    if kind is None:
+        return None
+    parts = {role: _side_by_side(own) for role, own in pieces.items()}
+    if kind is Kind.GRU:
+        parts["bias"] = [Part(variable.name) for variable in members.values() if variable.leaf == "bias"]
+    name = "/".join(place.path) or pieces["kernel"][0].name
+    return Layer(
+        name,
+        kind,
+        shapes,
+        parts,
+        words=place.path,
+        positions=place.positions,
+        refusal=_GRU_REFUSAL if kind is Kind.GRU else "",
+    )
+
+
+def _side_by_side(pieces: list[Variable]) -> list[Part]:
+    if len(pieces) == 1:
+        return [Part(pieces[0].name)]
+    width = pieces[0].shape[-1]
+    return [
+        Part(piece.name, layouts.part_of(len(piece.shape) - 1, number * width, (number + 1) * width))
+        for number, piece in enumerate(pieces)
+    ]

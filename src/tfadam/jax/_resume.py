@@ -1,0 +1,87 @@
+"""`resume` and `match`: a TensorFlow or Keras run into a tree of parameters, in one call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tfadam import _decay_warning, _state
+from tfadam._settings import Settings
+from tfadam._state import Array
+from tfadam.checkpoint._matching import owner, run, table
+from tfadam.checkpoint._matching.corrections import Layouts, Names
+from tfadam.checkpoint._matching.layers import STATISTICS
+from tfadam.checkpoint._matching.links import Link
+from tfadam.checkpoint._matching.run import Path, Run
+from tfadam.checkpoint._matching.table import Table
+from tfadam.jax._describe import describe
+from tfadam.jax._optimizer import Transformation, adam
+from tfadam.jax._state import State, Tree, leaves_by_name, placed_like, shaped_like, with_clock, zero_moment
+
+_OPTAX_SPELLING = {"beta1": "b1", "beta2": "b2", "epsilon": "eps"}
+
+
+def resume(
+    params: Tree, path: Path, *, names: Names | None = None, layouts: Layouts | None = None, **settings: Any
+) -> tuple[Tree, Transformation, State]:
+    """The run's weights in the structure of `params`, the transformation that continues it, and its state.
+
+    Leaves are named by their path, such as "Dense_0/kernel". For a model with batch norms, pass both collections,
+    `params` and `batch_stats`, in one dict. The transformation leaves alone whatever the run did not train.
+    `tfadam.torch.resume` describes the other arguments.
+    """
+    prepared = run.prepare(path, describe(params), names, layouts, settings)
+    transformation = _transformation(prepared, params, is_decay_stored="weight_decay" not in settings)
+    prepared.warn(stacklevel=2)
+
+    leaves = leaves_by_name(params)
+    constants = {
+        each.name: placed_like(each.value.astype(leaves[each.name].dtype), leaves[each.name])
+        for each in prepared.match.constants
+    }
+    weights = _filled(leaves, table.by_name(prepared.match.links), prepared.weights, are_weights=True) | constants
+    new_params = shaped_like(params, (weights.get(name, leaf) for name, leaf in leaves.items()))
+    if prepared.state is None:
+        return new_params, transformation, cast(State, transformation.init(new_params))
+
+    moments = {}
+    for slot, stored in prepared.moments().items():
+        filled = _filled(leaves, prepared.trained_links(), stored, are_weights=False)
+        moments[slot] = shaped_like(
+            params, (filled[name] if name in filled else zero_moment(leaf) for name, leaf in leaves.items())
+        )
+    return new_params, transformation, with_clock(prepared.clock, moments)
+
+
+def match(params: Tree, path: Path, *, names: Names | None = None, layouts: Layouts | None = None) -> Table:
+    """The table of source, target and layout that `resume` would follow."""
+    found = owner.resolve(*run.open_run(path), describe(params), names, layouts).match
+    return Table(found.links, found.constants)
+
+
+def _transformation(prepared: Run, params: Tree, is_decay_stored: bool) -> Transformation:
+    keywords = {_OPTAX_SPELLING.get(name, name): value for name, value in prepared.settings.items()}
+    with _decay_warning.silenced(is_decay_stored):
+        adam(**keywords)  # which checks them
+    mask = keywords.get("mask")
+    if mask is None and prepared.not_decayed:
+        mask = shaped_like(params, (name not in prepared.not_decayed for name in leaves_by_name(params)))
+    statistics = {link.name for link in prepared.match.links if link.role in STATISTICS}
+    settings = Settings.from_arguments(prepared.settings).checked()
+    return Transformation.create(settings, mask, frozen=frozenset(prepared.frozen | statistics))
+
+
+def _filled(
+    leaves: Mapping[str, jax.Array], links: Mapping[str, Sequence[Link]], stored: Mapping[str, Array], are_weights: bool
+) -> dict[str, jax.Array]:
+    filled = {}
+    for name, own_links in links.items():
+        dtype = jnp.result_type(leaves[name])
+        value = table.assembled(own_links, stored, jnp.shape(leaves[name]), are_weights)
+        filled[name] = placed_like(
+            np.asarray(value, dtype if are_weights else _state.moment_dtype(dtype)), leaves[name]
+        )
+        del value  # before the next is read
+    return filled

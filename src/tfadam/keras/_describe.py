@@ -1,0 +1,100 @@
+"""A Keras model as the matching sees it."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import keras
+
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._matching import keras_graph, variables
+from tfadam.checkpoint._matching.keras_graph import GraphName
+from tfadam.checkpoint._matching.layers import Model
+from tfadam.checkpoint._matching.order import Assumed
+from tfadam.checkpoint._matching.variables import Place, Variable
+from tfadam.keras._variables import dtype_of
+
+_TRAITS = ("epsilon", "momentum", "reset_after", "strides", "dilation_rate")
+
+
+class Described(NamedTuple):
+    model: Model
+    variables: dict[str, keras.Variable]  # by path
+    layers: dict[str, keras.Layer]  # the one that each variable belongs to
+
+
+class _Found(NamedTuple):
+    layer: keras.Layer
+    names: GraphName
+    attributes: tuple[str, ...]  # by which the layers around it know it, or else its names
+
+
+def _sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)  # Keras has no public way, but for models
+
+
+def _walk(found: _Found) -> Iterator[_Found]:
+    yield found
+    attribute_of = {id(value): name for name, value in vars(found.layer).items() if isinstance(value, keras.Layer)}
+    for inner in _sublayers(found.layer):
+        yield from _walk(
+            _Found(inner, (*found.names, inner.name), (*found.attributes, attribute_of.get(id(inner), inner.name)))
+        )
+
+
+def _config_of(model: keras.Model) -> _json.Object:
+    """Only the graph is needed, which a model of the user's own class does not have."""
+    try:
+        serialized = keras.saving.serialize_keras_object(model)
+    except (NotImplementedError, TypeError, ValueError):
+        return {}
+    return json.loads(json.dumps(serialized, default=str))
+
+
+def describe(model: keras.Model) -> Described:
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"the model is a {type(model).__name__}, but must be a Keras 3 model.")
+    if not model.built or not model.weights:
+        raise ValueError("the model has no weights yet. Build it, or call it once, and then resume.")
+    owners: dict[int, _Found] = {}
+    everything = list(_walk(_Found(model, names=(), attributes=())))
+    for found in sorted(everything, key=lambda each: -len(each.names)):  # the innermost layer that has it
+        for variable in found.layer.weights:
+            owners.setdefault(id(variable), found)
+    weights = [w for w in model.weights if "float" in dtype_of(w) or "complex" in dtype_of(w)]
+    by_path = {w.path: w for w in weights}
+    if len(by_path) < len(weights):
+        raise ValueError("two variables have the same path. Give each layer its own name.")
+
+    with_weights = {owners[id(w)].names[:depth] for w in weights for depth in range(len(owners[id(w)].names) + 1)}
+    places = keras_graph.places(_config_of(model), with_weights)
+    numbers = {layer.name: number for number, layer in enumerate(_sublayers(model))}
+    is_chain = isinstance(model, (keras.Sequential, keras.Function))
+
+    def place_of(found: _Found) -> Place:
+        depth = max((depth for depth in range(len(found.names) + 1) if found.names[:depth] in places), default=0)
+        if depth:
+            outer = places[found.names[:depth]]
+        elif is_chain and found.names:
+            depth, outer = 1, Place(found.names[:1], positions=((Assumed(numbers[found.names[0]]),),))
+        else:
+            outer = Place((), positions=((),))
+        place = keras_graph.place_within(outer, found.attributes[depth:])
+        return place._replace(
+            class_name=type(found.layer).__name__, config=_traits_of(found.layer), other_words=found.names[depth:]
+        )
+
+    described = [Variable(w.path, w.name, tuple(w.shape), place_of(owners[id(w)])) for w in weights]
+    return Described(
+        model=Model(variables.layers_of(described), {path: tuple(w.shape) for path, w in by_path.items()}, aliases={}),
+        variables=by_path,
+        layers={path: owners[id(w)].layer for path, w in by_path.items()},
+    )
+
+
+def _traits_of(layer: keras.Layer) -> dict[str, object]:
+    traits = {name: getattr(layer, name) for name in _TRAITS if hasattr(layer, name)}
+    if hasattr(layer, "recurrent_kernel"):  # elsewhere, an activation may as well be a layer of its own
+        for name in ("activation", "recurrent_activation"):
+            traits[name] = getattr(getattr(layer, name, None), "__name__", None)
+    return traits

@@ -1,0 +1,138 @@
+"""`resume` and `match`: a TensorFlow or Keras run into a Keras 3 model, in one call."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfadam import _decay_warning
+from tfadam._schedules import StoredSchedule
+from tfadam._state import Array
+from tfadam.checkpoint._matching import owner, run, table
+from tfadam.checkpoint._matching.corrections import Layouts, Names
+from tfadam.checkpoint._matching.links import Link
+from tfadam.checkpoint._matching.run import Path, Run
+from tfadam.checkpoint._matching.table import Table
+from tfadam.checkpoint._pairing.found import Topic
+from tfadam.checkpoint._stored import Tensors
+from tfadam.keras import _optimizer
+from tfadam.keras._describe import Described, describe
+from tfadam.keras._optimizer import Adam
+from tfadam.keras._schedules import OfTheStep
+
+_KERAS_SPELLING = {"beta1": "beta_1", "beta2": "beta_2"}
+
+
+def resume(
+    model: keras.Model, path: Path, *, names: Names | None = None, layouts: Layouts | None = None, **settings: Any
+) -> keras.optimizers.Optimizer:
+    """Load a run's weights into a built `model`, and return the optimizer to pass to `compile`.
+
+    It is an `Adam`; for a `mixed_float16` model, inside the `LossScaleOptimizer` that `compile` would add.
+    `tfadam.torch.resume` describes the arguments. Variables are named by their `path`.
+    """
+    described = describe(model)
+    prepared = run.prepare(
+        path, described.model, names, layouts, settings, reproduced=functools.partial(_reproduced, model)
+    )
+    with _decay_warning.silenced("weight_decay" not in settings):
+        adam = Adam(**_keywords(prepared))
+    adam.exclude_from_weight_decay([described.variables[name] for name in prepared.not_decayed])
+    prepared.warn(stacklevel=2)
+
+    _assign(described.variables, table.by_name(prepared.match.links), prepared.weights, are_weights=True)
+    for constant in prepared.match.constants:
+        described.variables[constant.name].assign(constant.value)
+    _freeze(described, prepared.frozen)
+    optimizer = keras.optimizers.LossScaleOptimizer(adam) if _scales_its_loss(model) else adam
+    optimizer.build(model.trainable_variables)
+    _continue_the_state(adam, described, prepared)
+    if optimizer is not adam and prepared.found and len(prepared.found.loss_scale) == 2:
+        optimizer.dynamic_scale.assign(prepared.weights[prepared.found.loss_scale["scale"]])
+        optimizer.step_counter.assign(int(prepared.weights[prepared.found.loss_scale["good_steps"]]))
+    return optimizer
+
+
+def match(model: keras.Model, path: Path, *, names: Names | None = None, layouts: Layouts | None = None) -> Table:
+    """The table of source, target and layout that `resume` would follow. It changes nothing."""
+    found = owner.resolve(*run.open_run(path), describe(model).model, names, layouts).match
+    return Table(found.links, found.constants)
+
+
+def _scales_its_loss(model: keras.Model) -> bool:
+    return model.dtype_policy.name == "mixed_float16"
+
+
+def _reproduced(model: keras.Model, keras_options: Mapping[str, Any]) -> list[Topic]:
+    """Keras can carry these on, if the file or the caller gives their options."""
+    is_reproduced = {
+        Topic.AVERAGES: keras_options.get("use_ema"),
+        Topic.ACCUMULATION: keras_options.get("gradient_accumulation_steps"),
+        Topic.LOSS_SCALE: _scales_its_loss(model),
+    }
+    return [topic for topic, value in is_reproduced.items() if value]
+
+
+def _keywords(prepared: Run) -> dict[str, Any]:
+    stored_options = prepared.found.keras_options if prepared.found else {}
+    keywords = stored_options | {_KERAS_SPELLING.get(name, name): value for name, value in prepared.settings.items()}
+    rate = keywords["learning_rate"]
+    if callable(rate) and not isinstance(rate, (StoredSchedule, keras.optimizers.schedules.LearningRateSchedule)):
+        keywords["learning_rate"] = OfTheStep(rate)
+    return keywords
+
+
+def _assign(
+    variables: Mapping[str, keras.Variable],
+    links: Mapping[str, Sequence[Link]],
+    stored: Mapping[str, Array],
+    are_weights: bool,
+) -> None:
+    for name, variable in variables.items():
+        if name in links and all(link.key in stored for link in links[name]):
+            value = table.assembled(links[name], stored, tuple(variable.shape), are_weights)
+            variable.assign(np.asarray(value, order="C"))
+            del value  # before the next is read
+
+
+def _freeze(described: Described, frozen: set[str]) -> None:
+    """A layer is frozen as a whole where it can be, since a batch norm then also stops its statistics."""
+    for name in frozen:
+        layer = described.layers[name]
+        if all(variable.path in frozen for variable in layer.trainable_weights):
+            layer.trainable = False
+        else:
+            described.variables[name].trainable = False
+
+
+def _continue_the_state(adam: Adam, described: Described, prepared: Run) -> None:
+    averages = _optimizer.averages_of(adam)
+    for name, average in averages.items():
+        average.assign(described.variables[name])
+    found = prepared.found
+    if found is None:
+        return
+    links = table.by_name(prepared.match.links)
+    source = prepared.contents.source
+
+    def by_variable(keys: Mapping[str, str]) -> Tensors:
+        return Tensors({variable: source.tensors[key] for variable, key in keys.items()})
+
+    for slot, stored in prepared.moments().items():
+        moments = {name: getattr(state, slot) for name, state in _optimizer.moments_of(adam).items()}
+        _assign(moments, links, stored, are_weights=False)
+    _assign(averages, links, by_variable(prepared.contents.findings.averages), are_weights=True)
+
+    pending_batches = 0
+    batches_per_step = adam.gradient_accumulation_steps
+    if (
+        batches_per_step
+        and found.counter
+        and batches_per_step == found.keras_options.get("gradient_accumulation_steps", batches_per_step)
+        and found.accumulators
+    ):
+        pending_batches = source.count(found.counter) % batches_per_step
+        _assign(_optimizer.accumulators_of(adam), links, by_variable(found.accumulators), are_weights=False)
+    _optimizer.set_clock(adam, prepared.clock, pending_batches)
