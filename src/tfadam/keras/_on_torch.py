@@ -66,12 +66,11 @@ class Stepper:
 
     def _gather(self, updates: list[Update], settings: Settings, decays: bool) -> norms.GroupUpdate:
         states = [update.variables.map(unwrapped) for update in updates]
-        updated = [tensor for state in states for tensor in state.tensors()]
+        updated = [tensor for column in zip(*(state.tensors() for state in states)) for tensor in column]
         gradients = [update.gradient for update in updates]
         plan = self._plans.get(decays)
-        if plan and plan.take(updated, gradients):
-            tasks = plan.tasks
-        else:
+        tasks = plan.tasks(updated, gradients) if plan else None
+        if tasks is None:
             tasks = dispatch.sort(states, gradients, dispatch.Path.DEFAULT)
             self._plans[decays] = Plan.if_possible(tasks, updated, gradients)
         params = [state.w for state in states]

@@ -10,7 +10,7 @@ from tfadam._backends.torch import dispatch, tensors
 from tfadam._backends.torch.dispatch import Path
 from tfadam._backends.torch.norms import GroupUpdate
 from tfadam._backends.torch.plan import Plan
-from tfadam.torch import _checks, _groups, _moments
+from tfadam.torch import _checks, _clocks, _groups, _moments
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
 
@@ -27,7 +27,9 @@ class Gatherer:
         self._planned_path = Path.DEFAULT
 
     def gather(self, group: Group, all_groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> GroupUpdate:
-        settings = _groups.settings_of(group).at(group["step"])
+        settings = _groups.settings_of(group)
+        if settings.has_schedule:
+            settings = _clocks.evaluated(settings, group)
         params = group["params"]
         gradients = list(map(_gradient_of, params))
         if type(None) in map(type, gradients):
@@ -36,9 +38,10 @@ class Gatherer:
 
         path = _groups.path_of(group)
         amsgrad = bool(group["amsgrad"])
-        plan = self._plan
-        if plan and path is self._planned_path and plan.take(_weights_and_moments(params, state, amsgrad), gradients):
-            return GroupUpdate(settings, params, gradients, plan.tasks)
+        if self._plan and path is self._planned_path:
+            tasks = self._plan.tasks(_weights_and_moments(params, state, amsgrad), gradients)
+            if tasks is not None:
+                return GroupUpdate(settings, params, gradients, tasks)
 
         self._plan = None
         names = {id(member.param): member.name for member in _groups.members(all_groups)}

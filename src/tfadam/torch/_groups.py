@@ -1,8 +1,4 @@
-"""A parameter group as settings and a clock.
-
-The clock lives in the group, as Python numbers. There it survives `load_state_dict`, which casts
-per-parameter state, and the distributed wrappers, which know only groups and per-parameter state.
-"""
+"""A parameter group as settings, and its parameters by name."""
 
 import functools
 import operator
@@ -11,21 +7,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from tfadam import _state
 from tfadam._backends.torch import compat
 from tfadam._backends.torch.arithmetic import on_host
 from tfadam._backends.torch.dispatch import Path
-from tfadam._clock import Clock, as_power_of
 from tfadam._rule import Number
 from tfadam._settings import Settings, is_plain_number
-from tfadam._state import AdamState
 
 Group: TypeAlias = dict[str, Any]  # as torch declares it
 
 _SPELLED_ALIKE = [name for name in Settings._fields if name not in ("learning_rate", "beta1", "beta2", "epsilon")]
 EXECUTION_KEYS = ("fused", "foreach")  # how to compute, which is no part of a run's state
 OPTION_KEYS = ("lr", "betas", "eps", *_SPELLED_ALIKE, *EXECUTION_KEYS)
-FRESH_CLOCK = Clock(step=0, beta1_power=None, beta2_power=None)._asdict()
 
 _values_spelled_alike = operator.itemgetter(*_SPELLED_ALIKE)
 _HASHED_BY_VALUE = frozenset({float, int, bool, str, type(None)})
@@ -77,47 +69,6 @@ def add_missing_options(group: Group) -> None:
     """A group that an earlier release stored lacks the options that came later."""
     for name in _SPELLED_ALIKE:
         group.setdefault(name, Settings._field_defaults[name])
-
-
-def clock_of(group: Group, settings: Settings) -> Clock:
-    if group["beta1_power"] is None:  # seeded late: OneCycleLR changes beta1 after construction
-        return Clock.after(group["step"], settings)
-    return Clock(
-        group["step"],
-        as_power_of(settings.beta1, group["beta1_power"]),
-        as_power_of(settings.beta2, group["beta2_power"]),
-    )
-
-
-def set_clock(group: Group, clock: Clock) -> None:
-    group["step"] = clock.step
-    group["beta1_power"] = float(clock.beta1_power)
-    group["beta2_power"] = float(clock.beta2_power)
-
-
-def share_clock(first: Group, group: Group) -> None:
-    """There is one count. A group with betas of its own replays its powers from it."""
-    group.update({key: first[key] for key in Clock._fields})
-    theirs, ours = settings_of(first), settings_of(group)
-    if first["step"] is not None and (theirs.beta1, theirs.beta2) != (ours.beta1, ours.beta2):
-        group.update(beta1_power=None, beta2_power=None)
-
-
-def checked_clock(state: AdamState, groups: Sequence[Group]) -> Clock:
-    """The clock of `state`, if it serves every group."""
-    first, *others = groups
-    clock = _state.checked_clock(state, settings_of(first))
-    if clock.step is None:
-        for group in others:
-            _state.checked_clock(state, settings_of(group))  # raises if this group needs the count
-    return clock
-
-
-def set_all_clocks(groups: Sequence[Group], clock: Clock) -> None:
-    first, *others = groups
-    set_clock(first, clock)
-    for group in others:
-        share_clock(first, group)
 
 
 class Member(NamedTuple):

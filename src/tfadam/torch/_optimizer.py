@@ -1,6 +1,5 @@
 """The torch optimizer."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar, overload
 
@@ -10,16 +9,17 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from tfadam import _decay_warning, _interrupts, _state
-from tfadam._backends.torch import compat, dispatch, norms, tensors
+from tfadam._backends.torch import compat, tensors
 from tfadam._clock import Clock
 from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState, Array
 from tfadam._variants import VariantName
-from tfadam.torch import _checks, _groups, _moments, _state_dict
-from tfadam.torch._gather import Gatherer
+from tfadam.torch import _capturable, _clocks, _groups, _moments, _state_dict
+from tfadam.torch._capturable import CapturedStep
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
 from tfadam.torch._rates import Schedules
+from tfadam.torch._step import Stepper
 
 _Loss = TypeVar("_Loss")
 
@@ -38,8 +38,9 @@ class Adam(torch.optim.Optimizer):
     tensor([0.7500, 1.2500])
 
     Args:
-        fused: None runs CPU tensors through the fused kernel and others through tensor operations.
-            False uses tensor operations everywhere. True adds the Triton kernel on CUDA.
+        fused: None takes tfadam's kernel on the CPU, and torch's fused kernel on an accelerator, which agrees
+            to rounding. False takes exact tensor operations everywhere. True takes the Triton kernel on CUDA.
+        capturable: Keep the clock and the rate in tensors, for `torch.compile(fullgraph=True)` and CUDA graphs.
         foreach: True means `fused=False`. It is accepted so that calls to torch's Adam carry over.
     """
 
@@ -61,34 +62,45 @@ class Adam(torch.optim.Optimizer):
         global_clipnorm: float | None = None,
         fused: bool | None = None,
         foreach: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         arguments = locals()
         defaults = {key: arguments[key] for key in _groups.OPTION_KEYS}
         _groups.checked_settings(defaults)
-        self._set_up()
+        if capturable:  # only then, since distributed checkpoints demand every key of a group from the stored ones
+            defaults["capturable"] = True
+        self._set_up(capturable)
         super().__init__(params, defaults)
 
-    def _set_up(self) -> None:
-        self._gatherers: dict[int, Gatherer] = defaultdict(Gatherer)
+    def _set_up(self, capturable: bool) -> None:
+        self._stepper = Stepper()
         self._schedules = Schedules()
+        self._is_capturable = capturable
+        self._captured: CapturedStep | None = None
         self._had_state = False
         self._has_warned_of_decay = False
-        self._has_checked_lazy = False
 
     def __getstate__(self) -> StateDict:
         self._notice_cleared_state()
-        return super().__getstate__() | {"param_groups": self._schedules.with_functions(self.param_groups)}
+        return super().__getstate__() | {"param_groups": self._groups_as_given()}
 
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
         for group in (self.defaults, *self.param_groups):
             _groups.add_missing_options(group)
-        self._set_up()
+        self._set_up(self.defaults.get("capturable", False))
         self._note_new_state()
 
     def _note_new_state(self) -> None:
-        self._had_state = any(self.state.values())
+        """After anything but a step has changed the groups, their clocks or the moments."""
         self._schedules.show_next(self.param_groups)
+        if self._is_capturable:
+            members = _groups.members(self.param_groups)
+            for group in self.param_groups:
+                _capturable.prepare(group, self.state, members)
+                self._schedules.follow_into_tensor(group)
+            self._captured = self._captured or CapturedStep(self.param_groups, self._stepper, self._schedules)
+        self._had_state = any(self.state.values())
 
     def _notice_cleared_state(self) -> None:
         """`optimizer.state.clear()` is the usual way to start afresh, but the clock is in the groups."""
@@ -101,16 +113,17 @@ class Adam(torch.optim.Optimizer):
             settings = _groups.checked_settings(self.defaults | param_group)
             if self.param_groups and settings.global_clipnorm != self._first_settings().global_clipnorm:
                 raise ValueError("global_clipnorm is one limit on all gradients. Set it on the optimizer.")
+        self._notice_cleared_state()
         super().add_param_group(param_group)
-        param_group.update(_groups.FRESH_CLOCK)
+        param_group.update(_clocks.FRESH._asdict())
         param_group[_state_dict.FORMAT_KEY] = _state_dict.FORMAT
         if param_group["eps"] is None:
             param_group["eps"] = settings.epsilon
         if len(self.param_groups) > 1:
-            _groups.share_clock(self.param_groups[0], param_group)
-        self._schedules.show_next([param_group])
+            _clocks.share(self.param_groups[0], param_group)
+        self._note_new_state()
         if settings.lazy and not any(group["lazy"] for group in self.param_groups[:-1]):
-            self._has_checked_lazy = False
+            self._stepper.has_checked_lazy = False
         if not self._has_warned_of_decay and param_group["params"]:
             self._has_warned_of_decay = _decay_warning.warn_if_too_strong(settings, stacklevel=2)
 
@@ -120,38 +133,36 @@ class Adam(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
 
+    @compat.tells_schedulers_itself
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Take one step, and return what `closure` returns. All is checked before anything is written."""
+        compat.tell_schedulers_of_step(self)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_eagerly()
+        if self._captured is not None and torch.compiler.is_compiling():
+            self._captured.trace(self.param_groups, self.state)
+        else:
+            self._step_eagerly()
         return loss
 
     @torch.compiler.disable
     def _step_eagerly(self) -> None:
         groups = self.param_groups
         if not self.state and compat.is_checkpoint_probe():
-            self._gather()  # which makes the moments
+            self._stepper.gather(groups, self.state)  # which makes the moments
             return
         self._notice_cleared_state()
+        if self._captured is not None:
+            self._captured.run(groups, self.state)
+            return
+        _capturable.refuse_graph_capture()
         self._schedules.before_step(groups)
-        updates = self._gather()
-        all_scales = norms.scales(updates)
-        if not self._has_checked_lazy:
-            self._has_checked_lazy = _checks.warn_if_lazy_is_idle(updates)
+        updates = self._stepper.gather(groups, self.state)
         with _interrupts.Deferred():
-            for group, update, scales in zip(groups, updates, all_scales):
-                clock = _groups.clock_of(group, update.settings)
-                dispatch.apply(update.tasks, update.settings, clock, scales)
-                _groups.set_clock(group, clock.advanced(update.settings))
-                torch.autograd.graph.increment_version(update.params)  # kernels write behind autograd's back
+            self._stepper.update(groups, updates)
             self._note_new_state()
-
-    def _gather(self) -> list[norms.GroupUpdate]:
-        groups = self.param_groups
-        return [self._gatherers[index].gather(group, groups, self.state) for index, group in enumerate(groups)]
 
     def _groups_as_given(self) -> list[Group]:
         return self._schedules.with_functions(self.param_groups)
@@ -196,7 +207,7 @@ class Adam(torch.optim.Optimizer):
             for slot in _state.slot_names(self._has_amsgrad())
         }
         settings = self._first_settings()
-        return _state.state_from(slots, _groups.clock_of(self.param_groups[0], settings), settings.variant)
+        return _state.state_from(slots, _clocks.clock_of(self.param_groups[0], settings), settings.variant)
 
     def _exported_moment(self, member: _groups.Member, slot: str) -> Array:
         spec = _moments.spec(member.name, member.param)
@@ -210,7 +221,7 @@ class Adam(torch.optim.Optimizer):
         members = _groups.members_by_name(self.param_groups)
         specs = {name: _moments.spec(name, member.param) for name, member in members.items()}
         imported = _state.checked_moments(state, specs, self._has_amsgrad())
-        clock = _groups.checked_clock(state, self._groups_as_given())
+        clock = _clocks.checked(state, self._groups_as_given())
         for name, member in members.items():
             self.state[member.param] = {}
             for slot in _state.slot_names(member.group["amsgrad"]):
@@ -223,7 +234,7 @@ class Adam(torch.optim.Optimizer):
         """Forget all earlier steps. The weights and settings stay as they are."""
         self.state.clear()
         for group in self.param_groups:
-            group.update(_groups.FRESH_CLOCK)
+            _clocks.store(group, _clocks.FRESH)
         self._note_new_state()
 
     def _first_settings(self) -> Settings:
@@ -235,7 +246,7 @@ class Adam(torch.optim.Optimizer):
 
 def continue_from(optimizer: Adam, clock: Clock) -> None:
     """For those who have just filled `optimizer.state`."""
-    _groups.set_all_clocks(optimizer.param_groups, clock)
+    _clocks.set_all(optimizer.param_groups, clock)
     optimizer._note_new_state()
 
 

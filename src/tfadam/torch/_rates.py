@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from tfadam._settings import Schedule, Settings
+from tfadam.torch import _clocks
 from tfadam.torch._groups import Group
 
 
@@ -13,15 +16,23 @@ from tfadam.torch._groups import Group
 class _Scheduled:
     group: Group
     schedule: Schedule
-    shown: float = 0.0
+    shown: float | Tensor
 
     def rate(self) -> float:
-        rate = Settings(learning_rate=self.schedule).at(self.group["step"]).learning_rate
+        rate = Settings(learning_rate=self.schedule).at(_clocks.stored(self.group).step).learning_rate
         return rate if isinstance(rate, float) else float(rate)  # a float64 stays one
 
     def show(self) -> None:
-        self.shown = self.rate()
-        self.group["lr"] = self.shown
+        if isinstance(self.shown, Tensor):
+            self.shown.fill_(self.rate())
+        else:
+            self.shown = self.rate()
+            self.group["lr"] = self.shown
+
+    def is_in_charge(self) -> bool:
+        """Wrappers copy groups to and fro, and so may write the schedule's own number."""
+        lr = self.group["lr"]
+        return lr is self.shown or bool(lr == self.shown or lr == self.rate())
 
 
 class Schedules:
@@ -32,7 +43,7 @@ class Schedules:
         if callable(group["lr"]):
             return group["lr"]
         scheduled = self._by_group.get(id(group))
-        return scheduled.schedule if scheduled and _is_still_in_charge(scheduled) else None
+        return scheduled.schedule if scheduled and scheduled.is_in_charge() else None
 
     def with_functions(self, groups: Sequence[Group]) -> list[Group]:
         """The groups as the user gave them. Those with a schedule are copies."""
@@ -42,37 +53,40 @@ class Schedules:
         """After a function was put in a group, or its clock has moved."""
         for group in groups:
             if callable(group["lr"]):
-                self._by_group[id(group)] = _Scheduled(group, group["lr"])
+                self._by_group[id(group)] = _Scheduled(group, schedule=group["lr"], shown=0.0)
                 group["lr"] = 0.0
             scheduled = self._by_group.get(id(group))
-            if scheduled and group["lr"] == scheduled.shown:
+            if scheduled and (group["lr"] is scheduled.shown or group["lr"] == scheduled.shown):
                 with contextlib.suppress(Exception):  # a schedule may end with the run; a further step would raise
                     scheduled.show()
+
+    def follow_into_tensor(self, group: Group) -> None:
+        if scheduled := self._by_group.get(id(group)):
+            scheduled.shown = group["lr"]
+
+    def in_charge_of(self, group: Group) -> Schedule | None:
+        """Before a step. It raises or warns if something else has claimed the rate."""
+        scheduled = self._by_group.get(id(group))
+        if scheduled is None:
+            return None
+        if "initial_lr" in group:
+            raise ValueError(
+                "lr is a function of the step, and a scheduler sets it too. Keep one: drop the scheduler, or "
+                "pass a number as lr. Nothing was changed."
+            )
+        if scheduled.is_in_charge():
+            return scheduled.schedule
+        del self._by_group[id(group)]
+        warnings.warn(
+            f"lr was a function of the step, but was set to {group['lr']}, as by a scheduler. "
+            "That number replaces the function from now on.",
+            stacklevel=2,
+        )
+        return None
 
     def before_step(self, groups: Sequence[Group]) -> None:
         for group in groups:
             if callable(group["lr"]):
                 self.show_next([group])
-            scheduled = self._by_group.get(id(group))
-            if scheduled is None:
-                continue
-            if "initial_lr" in group:
-                raise ValueError(
-                    "lr is a function of the step, and a scheduler sets it too. Keep one: drop the scheduler, or "
-                    "pass a number as lr. Nothing was changed."
-                )
-            if _is_still_in_charge(scheduled):
-                scheduled.show()
-            else:
-                del self._by_group[id(group)]
-                warnings.warn(
-                    f"lr was a function of the step, but was set to {group['lr']}, as by a scheduler. "
-                    "That number replaces the function from now on.",
-                    stacklevel=2,
-                )
-
-
-def _is_still_in_charge(scheduled: _Scheduled) -> bool:
-    """Wrappers copy groups to and fro, and so may write the schedule's own number."""
-    lr = scheduled.group["lr"]
-    return bool(lr == scheduled.shown or lr == scheduled.rate())
+            if self._by_group and self.in_charge_of(group):
+                self._by_group[id(group)].show()

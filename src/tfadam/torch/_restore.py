@@ -17,7 +17,7 @@ from tfadam.checkpoint._matching.corrections import Corrections, Layouts, Names
 from tfadam.checkpoint._matching.layers import STATISTICS, Kind, Model
 from tfadam.checkpoint._matching.match import Match
 from tfadam.checkpoint._read import Contents, contents_of
-from tfadam.torch import _groups, _load
+from tfadam.torch import _clocks, _groups, _load
 from tfadam.torch._describe import describe
 from tfadam.torch._optimizer import Adam, continue_from, groups_as_given
 
@@ -71,7 +71,7 @@ def restore(
     if adam is not None and state is not None:
         groups = groups_as_given(adam)
         _state.check_amsgrad(state, any(group["amsgrad"] for group in groups))
-        clock = _groups.checked_clock(state, groups)
+        clock = _clocks.checked(state, groups)
         if isinstance(state, StoredAdam):
             remarks += differences.between(state, [_settings_as_given(group) for group in groups], clock.step)
     if remarks:

@@ -19,7 +19,7 @@ from tfadam.checkpoint._matching.layers import Model
 from tfadam.checkpoint._matching.match import Match
 from tfadam.checkpoint._matching.run import Path
 from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.torch import _groups, _load, _moments
+from tfadam.torch import _clocks, _groups, _load, _moments
 from tfadam.torch._describe import describe, tensors_of
 from tfadam.torch._optimizer import Adam, groups_as_given
 
@@ -65,7 +65,7 @@ def save(
 
     groups = groups_as_given(adam)
     settings = [_groups.settings_of(group) for group in groups]
-    clock = _groups.clock_of(groups[0], settings[0])
+    clock = _clocks.clock_of(groups[0], settings[0])
     slots = _state.slot_names(amsgrad=any(each.amsgrad for each in settings))
     ours = back.Trained(
         weight=lambda name: tensors.whole_array(targets[name]),

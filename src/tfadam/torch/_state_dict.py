@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import StateDict
 
 from tfadam import _schedules
-from tfadam.torch import _groups, _moments
+from tfadam._backends.torch.arithmetic import on_host
+from tfadam.torch import _clocks, _groups, _moments
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
 
@@ -22,6 +23,9 @@ _SCHEDULABLE_KEYS = ("lr", "weight_decay")
 def stored_group(group: Group) -> Group:
     """A checkpoint's schedule is data. Any other is code, so None stands in its place."""
     stored = {key: _storable(_schedules.to_data(value)) for key, value in group.items()}
+    stored |= _clocks.stored(group)._asdict()
+    if group.get("capturable") and isinstance(group["lr"], Tensor):
+        stored["lr"] = _storable(on_host(group["lr"]))
     return stored | {key: None for key in _SCHEDULABLE_KEYS if callable(stored[key])}
 
 
@@ -79,6 +83,10 @@ def _read_group(stored: Group, own: Group, torch_steps: int) -> Group:
     if "betas" not in stored:
         raise ValueError("the state dict has no betas, so it is not Adam's. Nothing was changed.")
     group = own | stored | {key: own[key] for key in _groups.EXECUTION_KEYS}
+    if not own.get("capturable"):
+        group.pop("capturable", None)
+    else:
+        group["capturable"] = True
     if FORMAT_KEY not in stored:
         _take_over_from_torch(group, own, torch_steps)
     for key in _SCHEDULABLE_KEYS:
@@ -98,4 +106,4 @@ def _take_over_from_torch(group: Group, own: Group, steps: int) -> None:
             f"optimizer keeps its own, {own['weight_decay']}. variant='keras' decays as torch's AdamW does.",
             stacklevel=2,
         )
-    group.update(_groups.FRESH_CLOCK, step=steps, weight_decay=own["weight_decay"])
+    group.update(_clocks.FRESH._replace(step=steps)._asdict(), weight_decay=own["weight_decay"])

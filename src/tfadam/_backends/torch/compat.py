@@ -1,15 +1,20 @@
 """All that tfadam uses of torch and that torch does not document. A new torch can break only this module."""
 
 import ctypes
+import math
 import os
 import traceback
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from tfadam._cpu.threads import ThreadPool
+from tfadam._rule import VariableState
+
+_Step = TypeVar("_Step", bound=Callable[..., object])
 
 # Each applies one operation to a list of tensors.
 foreach_add = torch._foreach_add
@@ -21,6 +26,39 @@ foreach_maximum = torch._foreach_maximum
 foreach_minimum = torch._foreach_minimum
 foreach_norm = torch._foreach_norm
 foreach_copy_ = torch._foreach_copy_
+foreach_add_ = torch._foreach_add_
+foreach_addcmul_ = torch._foreach_addcmul_
+
+FUSED_ADAM_DEVICES = ("cuda", "mps", "xpu", "meta")
+
+
+def fused_adam_without_correction(
+    states: Sequence[VariableState[Tensor]],
+    gradients: list[Tensor],
+    *,
+    step_size: float | Tensor,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    maximize: bool,
+) -> None:
+    """torch's own kernel. After infinitely many steps its bias corrections are 1, which leaves TensorFlow's rule."""
+    infinity = torch.full((), math.inf, dtype=torch.float32, device=gradients[0].device)
+    torch._fused_adam_(
+        [state.w for state in states],
+        gradients,
+        [state.m for state in states],
+        [state.v for state in states],
+        [state.vhat for state in states if state.vhat is not None],
+        [infinity] * len(states),
+        lr=0.0 if infinity.is_meta and isinstance(step_size, Tensor) else step_size,  # meta lacks that overload
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=0.0,
+        eps=epsilon,
+        amsgrad=states[0].vhat is not None,
+        maximize=maximize,
+    )
 
 
 def sparse_values(gradient: Tensor) -> Tensor:
@@ -57,6 +95,16 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     It is torch.compile's own check, and takes one call for all tensors.
     """
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def tells_schedulers_itself(step: _Step) -> _Step:
+    """A scheduler wraps `step` to learn that it has run, and torch.compile cannot trace that wrapper."""
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step
+
+
+def tell_schedulers_of_step(optimizer: torch.optim.Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def is_checkpoint_probe() -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from tfadam._backends.torch import arithmetic, compat, operations, tensors
+from tfadam._backends.torch import arithmetic, compat, fused, operations, tensors
 from tfadam._clock import Clock
 from tfadam._cpu import memory
 from tfadam._cpu.dense import ContiguousBatch, StridedVariable
@@ -73,7 +73,7 @@ class _Variable(NamedTuple):
     state: VariableState[Tensor]
     gradient: Tensor  # if it is sparse, its values
     indices: Tensor | None
-    is_plain_memory: bool
+    is_ordinary: bool  # plain memory, or the meta device's stand-in for it
     gradient_is_a_copy: bool
 
     def is_contiguous(self) -> bool:
@@ -160,7 +160,7 @@ def _variable(state: VariableState[Tensor], gradient: Tensor, weights: _WeightMe
         state=local_state,
         gradient=local_values,
         indices=compat.sparse_indices(gradient) if gradient.is_sparse else None,
-        is_plain_memory=all(map(tensors.is_plain_memory, (*local_state.tensors(), local_values))),
+        is_ordinary=all(map(tensors.is_ordinary, (*local_state.tensors(), local_values))),
         gradient_is_a_copy=values is not given,
     )
 
@@ -170,12 +170,14 @@ def _choose(variable: _Variable, path: Path) -> _MakeWork:
     is_sparse = variable.indices is not None
     if not w.numel():
         return _Empty
-    if path is Path.OPERATIONS or not variable.is_plain_memory:
+    if path is Path.OPERATIONS or not variable.is_ordinary:
         return _sparse_operations if is_sparse else _dense_operations
     # A batch for a kernel holds only addresses, which would not keep a copy alive.
     is_addressable = not is_sparse and variable.is_contiguous() and not variable.gradient_is_a_copy
     if path is Path.TRITON and is_addressable and runs_triton(w):
         return _triton_batch
+    if is_addressable and runs_fused_adam(w):
+        return _fused_batch
     if w.is_cpu:
         if is_sparse:
             return _cpu_sparse
@@ -185,6 +187,10 @@ def _choose(variable: _Variable, path: Path) -> _MakeWork:
 
 def runs_triton(tensor: Tensor) -> bool:
     return tensor.is_cuda
+
+
+def runs_fused_adam(tensor: Tensor) -> bool:
+    return tensor.device.type in compat.FUSED_ADAM_DEVICES
 
 
 def _cpu_batch(variables: list[_Variable]) -> Work:
@@ -213,6 +219,10 @@ def _cpu_sparse(variables: list[_Variable]) -> Work:
 
 def _dense_operations(variables: list[_Variable]) -> Work:
     return operations.DenseBatch([each.state for each in variables], [each.gradient for each in variables])
+
+
+def _fused_batch(variables: list[_Variable]) -> Work:
+    return fused.FusedBatch([each.state for each in variables], [each.gradient for each in variables])
 
 
 def _sparse_operations(variables: list[_Variable]) -> Work:
@@ -261,4 +271,4 @@ class _ThroughCopy(NamedTuple):
         self.view.copy_(copy)
 
 
-_BATCHED: tuple[_MakeWork, ...] = (_cpu_batch, _dense_operations, _triton_batch, _Empty)
+_BATCHED: tuple[_MakeWork, ...] = (_cpu_batch, _dense_operations, _fused_batch, _triton_batch, _Empty)

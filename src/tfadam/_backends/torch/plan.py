@@ -1,37 +1,49 @@
 """Reusing the last step's tasks. Sorting would take most of a small step's time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from tfadam._backends.torch import compat, tensors
-from tfadam._backends.torch.dispatch import Task
+from tfadam._backends.torch.dispatch import Task, Work
 from tfadam._backends.torch.tensors import address
+from tfadam._cpu.dense import ContiguousBatch
+from tfadam._rule import VariableState
+
+_Recipe = Callable[[list[VariableState[Tensor]], list[Tensor]], Work]
 
 
 @runtime_checkable
-class _Reusable(Protocol):
-    """Work that knows its variables by address, and can take other gradients that are laid out alike."""
+class _HasRecipe(Protocol):
+    """Work that holds tensors. A plan must not keep those alive, so it makes such work anew at each step."""
 
-    def set_gradients(self, addresses: Sequence[int]) -> None: ...
+    def recipe(self) -> _Recipe: ...
 
 
-class _Batch(NamedTuple):
-    work: _Reusable
+class _CpuBatch(NamedTuple):
+    work: ContiguousBatch
+    members: list[int]
+
+
+class _DeviceBatch(NamedTuple):
+    recipe: _Recipe
     members: list[int]
 
 
 class Plan:
     """Tasks that serve again while the weights and moments stay where they are.
 
-    It compares every address at every step, so storage may be replaced at any time.
+    It compares every address at every step, so storage may be replaced at any time. In its arguments, `updated`
+    has all weights, then all m, all v, and perhaps all vhat.
     """
 
     def __init__(self, tasks: list[Task], updated: list[Tensor], gradients: list[Tensor]) -> None:
-        """`updated` has the weights and all moments, in any order that the caller keeps."""
-        self.tasks = tasks
-        self._batches = [_Batch(task.work, task.members) for task in tasks if isinstance(task.work, _Reusable)]
+        self._cpu_batches = [_CpuBatch(work, members) for work, members in tasks if isinstance(work, ContiguousBatch)]
+        self._cpu_tasks = [Task(*batch) for batch in self._cpu_batches]
+        self._device_batches = [
+            _DeviceBatch(work.recipe(), members) for work, members in tasks if isinstance(work, _HasRecipe)
+        ]
         self._has_same_layouts = compat.layout_check([*updated, *gradients])
         self._addresses = list(map(address, updated))
         self._gradient_addresses = list(map(address, gradients))
@@ -40,21 +52,33 @@ class Plan:
 
     @classmethod
     def if_possible(cls, tasks: list[Task], updated: list[Tensor], gradients: list[Tensor]) -> "Plan | None":
-        if not tasks or not all(isinstance(task.work, _Reusable) for task in tasks):
+        if not tasks or not all(isinstance(task.work, (ContiguousBatch, _HasRecipe)) for task in tasks):
             return None
-        return cls(tasks, updated, gradients) if all(map(tensors.is_plain_memory, (*updated, *gradients))) else None
+        are_as_sorted = all(tensors.is_plain_memory(each) and not each.is_complex() for each in (*updated, *gradients))
+        return cls(tasks, updated, gradients) if are_as_sorted else None
 
-    def take(self, updated: list[Tensor], gradients: list[Tensor]) -> bool:
-        """Point the tasks at these gradients. False if the tensors must be sorted anew."""
+    def tasks(self, updated: list[Tensor], gradients: list[Tensor]) -> list[Task] | None:
+        """None if the tensors must be sorted anew."""
         if len(updated) != len(self._addresses) or len(gradients) != len(self._gradient_addresses):
-            return False
+            return None
         if not self._has_same_layouts(*updated, *gradients) or list(map(address, updated)) != self._addresses:
-            return False
+            return None
         addresses = list(map(address, gradients))
         if addresses != self._gradient_addresses:
             if not self._forbidden.isdisjoint(addresses):
-                return False
+                return None
             self._gradient_addresses = addresses
-            for batch in self._batches:
-                batch.work.set_gradients([addresses[member] for member in batch.members])
-        return True
+            for work, members in self._cpu_batches:
+                work.set_gradients([addresses[member] for member in members])
+        if not self._device_batches:
+            return self._cpu_tasks
+        count = len(gradients)
+        return self._cpu_tasks + [
+            Task(
+                recipe(
+                    [VariableState(*updated[each::count]) for each in members], [gradients[each] for each in members]
+                ),
+                members,
+            )
+            for recipe, members in self._device_batches
+        ]

@@ -40,9 +40,13 @@ def resolved(tensor: Tensor) -> Tensor:
 
 def is_plain_memory(tensor: Tensor) -> bool:
     """Whether the tensor's address leads to its numbers. No other tensor may reach a kernel."""
+    return is_ordinary(tensor) and not tensor.is_meta
+
+
+def is_ordinary(tensor: Tensor) -> bool:
     return (
         tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_neg() or tensor.is_conj() or compat.is_symbolic_zero(tensor))
+        and not (tensor.is_neg() or tensor.is_conj() or compat.is_symbolic_zero(tensor))
         and not compat.overrides_operations(tensor)
         and compat.has_own_storage(tensor)
     )

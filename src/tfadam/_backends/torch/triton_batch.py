@@ -1,6 +1,7 @@
 """Launching the Triton kernel: its table of addresses, and its scalars."""
 
 import dataclasses
+import functools
 from collections import deque
 from typing import NamedTuple
 
@@ -42,38 +43,65 @@ def specialisation(
     )
 
 
-class TritonBatch:
-    """Variables on one device whose tensors each fill a block of memory, in the same order."""
+class _Table:
+    """The kernel's rows. They go to the device again only when a gradient has moved."""
 
-    def __init__(self, states: list[VariableState[Tensor]], gradients: list[Tensor]) -> None:
-        self._states = states
-        self._gradients = gradients
-        lengths = np.array([gradient.numel() for gradient in gradients], np.int64)
+    def __init__(self, states: list[VariableState[Tensor]]) -> None:
+        lengths = np.array([state.w.numel() for state in states], np.int64)
         blocks = (lengths + BLOCK_SIZE - 1) // BLOCK_SIZE
-        self._block_count = int(blocks.sum())
+        self.block_count = int(blocks.sum())
         self._rows = np.zeros(len(states), triton_kernel.ROW)
         self._rows["first_block"] = np.cumsum(blocks) - blocks
         self._rows["length"] = lengths
         for field, column in zip(VariableState._fields, zip(*(state.tensors() for state in states))):
             self._rows[field] = list(map(address, column))
-        self._rows["gradient"] = list(map(address, gradients))
+        self._gradient_addresses: list[int] = []
+        self._on_device: Tensor | None = None
+        self.is_aligned = False
+
+    def on_device(self, gradients: list[Tensor]) -> Tensor:
+        addresses = list(map(address, gradients))
+        if self._on_device is None or addresses != self._gradient_addresses:
+            self._gradient_addresses = addresses
+            self._rows["gradient"] = addresses
+            self.is_aligned = not any((self._rows[field] % 16).any() for field in (*VariableState._fields, "gradient"))
+            self._on_device = _upload(self._rows.view(np.int64), gradients[0].device)
+        return self._on_device
+
+
+class TritonBatch:
+    """Variables on one device whose tensors each fill a block of memory, in the same order."""
+
+    def __init__(
+        self, states: list[VariableState[Tensor]], gradients: list[Tensor], table: _Table | None = None
+    ) -> None:
+        self._states = states
+        self._gradients = gradients
+        self._table = table or _Table(states)
+
+    def recipe(self) -> "functools.partial[TritonBatch]":
+        return functools.partial(TritonBatch, table=self._table)
 
     def sums_of_squares(self, settings: Settings) -> Tensor:
         return operations.sums_of_squares(self._gradients, settings)
 
     def apply(self, settings: Settings, clock: Clock, scale: Number) -> None:
         first = self._states[0]
-        count = len(self._rows)
-        is_aligned = not any((self._rows[field] % 16).any() for field in (*VariableState._fields, "gradient"))
-        fixed = specialisation(settings.options(), first.w.dtype, self._gradients[0].dtype, count, is_aligned)
+        count = len(self._states)
+        if first.w.is_cuda and torch.cuda.is_current_stream_capturing():  # a graph would replay this step's uploads
+            operations.DenseBatch(self._states, self._gradients).apply(settings, clock, scale)
+            return
         with torch.cuda.device_of(first.m):
-            table = _upload(self._rows.view(np.int64), first.m.device)
+            table = self._table.on_device(self._gradients)
             scalars = _on_device(arithmetic.coefficients(settings, clock, first.m), like=first.m)
             if isinstance(scale, Tensor):
                 scales = scale.to(first.m).expand(count).contiguous()
             else:
                 scales = first.m.new_full((count,), scale)
-            launch = triton_kernel.kernel[(self._block_count,)]
+            fixed = specialisation(
+                settings.options(), first.w.dtype, self._gradients[0].dtype, count, self._table.is_aligned
+            )
+            launch = triton_kernel.kernel[(self._table.block_count,)]
             launch(table, count, scalars, scales, FIXED=fixed, **triton_kernel.COMPILER_OPTIONS)
 
 

@@ -1,0 +1,124 @@
+"""`capturable=True`: a step that changes only tensors, so that torch.compile and CUDA graphs can hold it.
+
+To the compiler, the whole step is one operation that names the tensors which it changes.
+"""
+
+import itertools
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tfadam import _interrupts
+from tfadam._clock import Clock
+from tfadam.torch import _clocks, _groups, _moments
+from tfadam.torch._groups import Group
+from tfadam.torch._moments import ParameterState
+from tfadam.torch._rates import Schedules
+from tfadam.torch._step import Stepper
+
+_KEYS_OF_TENSORS = (*Clock._fields, "lr")
+_numbers = itertools.count()
+
+
+def prepare(group: Group, state: MutableMapping[Tensor, ParameterState], members: Sequence[_groups.Member]) -> None:
+    """Make every tensor now: a compiled step cannot add state, and a captured one must find it in its place."""
+    device = group["params"][0].device if group["params"] else torch.device("cpu")
+    if not isinstance(group["step"], Tensor):
+        _clocks.move_into_tensors(group, device)
+    if not isinstance(group["lr"], Tensor):
+        settings = _groups.settings_of(group)
+        is_rounded = "learning_rate" in settings.traits.rounded_to_float32 and type(settings.learning_rate) in (
+            int,
+            float,
+        )
+        dtype = torch.float32 if is_rounded or device.type != "cpu" else torch.float64
+        group["lr"] = torch.tensor(settings.learning_rate, dtype=dtype, device=device)
+    for member in members:
+        if member.group is group and (member.param.requires_grad or member.param.grad is not None):
+            _moments.ensure(state[member.param], member.name, member.param, group["amsgrad"])
+
+
+class CapturedStep:
+    def __init__(self, groups: Sequence[Group], stepper: Stepper, schedules: Schedules) -> None:
+        self._groups = groups
+        self._stepper = stepper
+        self._schedules = schedules
+        self.number = next(_numbers)  # an operation takes only numbers and tensors
+        _steps[self.number] = self
+
+    def trace(self, groups: Sequence[Group], state: MutableMapping[Tensor, ParameterState]) -> None:
+        """What torch.compile sees."""
+        positions, updated, gradients, scalars = [], [], [], []
+        first_position = 0
+        for group in groups:
+            scalars += [group[key] for key in Clock._fields]
+            scalars.append(group["lr"] if isinstance(group["lr"], Tensor) else torch.tensor(group["lr"]))
+            for position, param in enumerate(group["params"], first_position):
+                if param.grad is None:
+                    continue
+                own = state[param]
+                for key in _moments.keys(group["amsgrad"]):
+                    if key not in own:
+                        own[key] = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
+                positions.append(position)
+                gradients.append(param.grad)
+                updated += [param, *[own[key] for key in _moments.keys(group["amsgrad"])]]
+            first_position += len(group["params"])
+        with torch.no_grad():
+            _step(self.number, positions, updated, gradients, scalars)
+
+    def run_on(
+        self, positions: list[int], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
+    ) -> None:
+        """The compiler may pass copies of the tensors, so the groups are built again around them."""
+        remaining_scalars = iter(scalars)
+        stand_ins = {
+            id(group): group
+            | {key: next(remaining_scalars) for key in _KEYS_OF_TENSORS}
+            | {"params": [], "param_names": []}
+            for group in self._groups
+        }
+        members = _groups.members(self._groups)
+        remaining = iter(updated)
+        state = {}
+        for position, gradient in zip(positions, gradients):
+            name, _, group = members[position]
+            param = next(remaining).detach()
+            param.grad = gradient
+            state[param] = {key: next(remaining) for key in _moments.keys(group["amsgrad"])}
+            stand_ins[id(group)]["params"].append(param)
+            stand_ins[id(group)]["param_names"].append(name)
+        given = {param: dict(moments) for param, moments in state.items()}
+        self.run(list(stand_ins.values()), state)
+        for param, moments in state.items():
+            for key, moment in moments.items():
+                if moment is not given[param][key]:  # it was refitted to its parameter's layout
+                    given[param][key].copy_(moment)
+
+    def run(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
+        schedules = [self._schedules.in_charge_of(group) for group in self._groups]
+        updates = self._stepper.gather(groups, state)
+        with _interrupts.Deferred():
+            self._stepper.update(groups, updates)
+            for group, schedule in zip(groups, schedules):
+                if schedule is not None:
+                    group["lr"].fill_(schedule(_clocks.count_for_step(group)))
+
+
+_steps: weakref.WeakValueDictionary[int, CapturedStep] = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("tfadam::step", mutates_args=("updated", "scalars"))
+def _step(
+    number: int, positions: list[int], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
+) -> None:
+    _steps[number].run_on(positions, updated, gradients, scalars)
+
+
+def refuse_graph_capture() -> None:
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a CUDA graph would replay one step size for ever, since the clock is on the host. Pass capturable=True."
+        )
