@@ -27,6 +27,8 @@ def _run(arguments: argparse.Namespace) -> None:
     print_table(["recording", *(front_end.name for front_end in front_ends)], rows)
     print("\nWeights, moments and powers after 40 steps. A dash: it has no meaning there.")
     print(f"Distances are in ULP of the largest element; where only rounding is promised, {ROUNDING} pass.")
+    if any(front_end.tolerance != ROUNDING for front_end in front_ends):
+        print(f"On an accelerator, whose pow and kernels round otherwise, {machine.ROUNDING_ON_A_DEVICE} pass.")
     if broken:
         raise ValueError(f"{broken} promises are broken on this machine. Please report this table.")
     print("Every promise holds.")
