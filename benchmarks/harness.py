@@ -19,7 +19,9 @@ SHAPES = {
     "one tensor of 1M": [(1000, 1000)],
     "GPT-2": [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)],
 }
-TABLE, BATCH = (1_000_000, 64), 4096
+TABLE = (1_000_000, 64)
+BATCH = 4096
+MEMORY_LIMIT = "memory limit"
 
 
 class Row(NamedTuple):
@@ -32,6 +34,7 @@ class Row(NamedTuple):
     theirs: float
     floor: float | None = None
     unit: str = "s"
+    is_like_for_like: bool = True  # whether the peer is another optimizer that does the same work
 
     @property
     def ratio(self):
@@ -79,7 +82,8 @@ def in_turns(steps, rounds=15, turn=0.06):
     for _ in range(rounds):
         for name, step in steps.items():
             time.sleep(0.02)  # the previous contender's threads may still be spinning
-            calls, end = [], time.perf_counter() + turn
+            calls = []
+            end = time.perf_counter() + turn
             while len(calls) < 2 or time.perf_counter() < end:
                 start = time.perf_counter()
                 step()
@@ -88,6 +92,18 @@ def in_turns(steps, rounds=15, turn=0.06):
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def compare(front_end, work, ours, peers, floors=None, **timing):
-    seconds = in_turns({None: ours, **peers}, **timing)
-    return [Row(front_end, work, peer, seconds[None], seconds[peer], (floors or {}).get(peer)) for peer in peers]
+def compare(front_end, work, ours, peers, floors=None, is_like_for_like=True, **timing):
+    seconds = in_turns({"tfadam": ours, **peers}, **timing)
+    floors = floors or {}
+    return [
+        Row(
+            front_end,
+            work,
+            peer,
+            seconds["tfadam"],
+            seconds[peer],
+            floors.get(peer),
+            is_like_for_like=is_like_for_like and peer != MEMORY_LIMIT,
+        )
+        for peer in peers
+    ]

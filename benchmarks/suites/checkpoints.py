@@ -34,18 +34,26 @@ def rows():
         folder = Path(name)
         write(folder / "small", SHAPES["small network"])
         listing = f"import tensorflow as tf; print(tf.train.list_variables({str(folder / 'small')!r}))"
-        ours, peers = (
-            command(*TFADAM, "inspect", folder / "small"),
-            {"starting TF": command(sys.executable, "-c", listing)},
-        )
+        ours = command(*TFADAM, "inspect", folder / "small")
+        peers = {"starting TF": command(sys.executable, "-c", listing)}
         yield from compare("command", "inspect, small file", ours, peers, {"starting TF": 10}, rounds=3)
 
-        largest, source = write(folder / "large", SHAPES["GPT-2"]), folder / "large"
-        (output := folder / "output").mkdir()
+        source = folder / "large"
+        largest = write(source, SHAPES["GPT-2"])
+        output = folder / "output"
+        output.mkdir()
+        peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *TFADAM, "inspect", source]))
+        yield Row("command", "inspect, 1.5 GB, peak memory", "the budget", peak, 100e6, floor=1, unit="B")
 
         def afresh(*words):
             """Both sides first delete the last output, so that neither inherits the other's page cache."""
-            return lambda: ([path.unlink() for path in output.iterdir()], command(*words)())
+
+            def run():
+                for path in output.iterdir():
+                    path.unlink()
+                command(*words)()
+
+            return run
 
         copy = afresh("cp", "--reflink=never", f"{source}.data-00000-of-00001", output / "copy")
         for work, words in (
@@ -54,4 +62,6 @@ def rows():
         ):
             yield from compare("command", work, afresh(*TFADAM, *words), {"cp": copy}, {"cp": 0.5}, rounds=5)
             peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *TFADAM, *words]))
-            yield Row("command", f"{work}, peak memory", "largest tensor and 300 MB", peak, largest + 300e6, 1, "B")
+            yield Row(
+                "command", f"{work}, peak memory", "largest tensor and 300 MB", peak, largest + 300e6, floor=1, unit="B"
+            )

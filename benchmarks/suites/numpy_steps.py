@@ -35,4 +35,4 @@ def rows():
     peer = "TF, tf.function"
     yield from compare("NumPy", "sparse table", table_step(), {peer: sparse_step(Original)}, {peer: 4})
     smaller = {"itself, on 1% of the table": table_step(TABLE[0] // 100, lazy=True)}
-    yield from compare("NumPy", "lazy table", table_step(lazy=True), smaller)
+    yield from compare("NumPy", "lazy table", table_step(lazy=True), smaller, is_like_for_like=False)

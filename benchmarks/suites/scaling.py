@@ -45,7 +45,7 @@ def rows():
         ("5,000 tensors", "10 times itself on 500", [(1024,)] * 5000, [(1024,)] * 500),
     ):
         seconds = in_turns({"many": Adam(parameters(many)).step, "few": Adam(parameters(few)).step})
-        yield Row("torch", work, peer, seconds["many"], 10 * seconds["few"])
+        yield Row("torch", work, peer, seconds["many"], 10 * seconds["few"], is_like_for_like=False)
 
     many = [(1024,)] * 5000
     fused = {"fused Adam": torch.optim.Adam(parameters(many), fused=True).step}
@@ -56,11 +56,29 @@ def rows():
     for step in range(2000):
         fading.step([zeros if step else ordinary])
     peers = {"itself on ordinary gradients": lambda: steady.step([ordinary])}
-    yield from compare("NumPy", "after 2,000 zero gradients", lambda: fading.step([zeros]), peers)
+    yield from compare(
+        "NumPy", "after 2,000 zero gradients", lambda: fading.step([zeros]), peers, is_like_for_like=False
+    )
 
     moments = 8 * sum(np.prod(shape).item() for shape in SHAPES["GPT-2"])
-    yield Row("torch", "GPT-2, peak memory added", "the moments and 5%", measured(PEAK_MEMORY), 1.05 * moments, 1, "B")
+    yield Row(
+        "torch",
+        "GPT-2, peak memory added",
+        "the moments and 5%",
+        measured(PEAK_MEMORY),
+        1.05 * moments,
+        floor=1,
+        unit="B",
+    )
     with tempfile.TemporaryDirectory() as cache:
         cold, *warm = (measured(FIRST_STEP, NUMBA_CACHE_DIR=cache) for _ in range(6))
-    yield Row("NumPy", "import to first step, warm", "the budget", statistics.median(warm), 1.5, 1)
-    yield Row("NumPy", "import to first step, cold", "the warm budget", cold, 1.5)
+    yield Row(
+        "NumPy",
+        "import to first step, warm",
+        "the budget",
+        statistics.median(warm),
+        1.5,
+        floor=1,
+        is_like_for_like=False,
+    )
+    yield Row("NumPy", "import to first step, cold", "the warm budget", cold, 1.5, is_like_for_like=False)

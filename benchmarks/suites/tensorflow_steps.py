@@ -1,5 +1,7 @@
 """The TensorFlow class against TensorFlow's own."""
 
+import functools
+
 import tensorflow as tf
 from harness import SHAPES, TABLE, arrays, batches, compare, cycling
 
@@ -36,13 +38,19 @@ def sparse_step(optimizer_class):
 
 
 def rows():
+    by_hand = functools.partial(AdamOptimizer, fused=False)
     modes = {"function": "tf.function", "xla": "jit_compile", "eager": "eager", "session": "Session"}
     for work in "small network", "GPT-2":
         for mode, name in modes.items():
-            ours, theirs = (dense_step(each, SHAPES[work], mode) for each in (AdamOptimizer, Original))
-            yield from compare("TensorFlow", work, ours, {f"TF, {name}": theirs}, {"TF, tf.function": 0.9})
-            del ours, theirs
+            peer = f"TF, {name}"
+            theirs = {peer: dense_step(Original, SHAPES[work], mode)}
+            yield from compare(
+                "TensorFlow", f"{work}, {name}", dense_step(AdamOptimizer, SHAPES[work], mode), theirs, {peer: 0.93}
+            )
+            if mode == "function":
+                yield from compare("TensorFlow, fused=False", work, dense_step(by_hand, SHAPES[work]), theirs)
+            del theirs
     peer = "TF, tf.function"
-    yield from compare(
-        "TensorFlow", "sparse table", sparse_step(AdamOptimizer), {peer: sparse_step(Original)}, {peer: 3}
-    )
+    theirs = {peer: sparse_step(Original)}
+    yield from compare("TensorFlow", "sparse table", sparse_step(AdamOptimizer), theirs, {peer: 3})
+    yield from compare("TensorFlow, fused=False", "sparse table", sparse_step(by_hand), theirs)
