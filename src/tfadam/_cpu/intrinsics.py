@@ -22,7 +22,6 @@ from tfadam._state import DType
 _Emit = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
 _Definition = tuple[Signature, _Emit]
 
-_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _BYTE = ir.IntType(8)
 _INT16 = ir.IntType(16)
 _INT32 = ir.IntType(32)
@@ -149,10 +148,6 @@ def claim_chunk(typing_context: object, header: types.Type) -> _Definition:
     return _defined(types.int64(types.int64), emit)
 
 
-# Round to nearest, no traps, subnormal inputs and results read as zero: as in TensorFlow's kernels.
-TENSORFLOW_MODE = 0x9FC0
-
-
 def _swap_mxcsr(context: BaseContext, builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
     def call(name: str, cell: ir.Value) -> None:
         takes_pointer = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer()])
@@ -161,11 +156,33 @@ def _swap_mxcsr(context: BaseContext, builder: ir.IRBuilder, mode: ir.Value) -> 
 
     old = cgutils.alloca_once(builder, _INT32)
     call("llvm.x86.sse.stmxcsr", old)
-    call("llvm.x86.sse.ldmxcsr", cgutils.alloca_once_value(builder, mode))
-    return builder.load(old)
+    call("llvm.x86.sse.ldmxcsr", cgutils.alloca_once_value(builder, builder.trunc(mode, _INT32)))
+    return builder.zext(builder.load(old), _INT64)
+
+
+def _swap_fpcr(context: BaseContext, builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
+    read = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT64, []), "llvm.aarch64.get.fpcr")
+    write = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(ir.VoidType(), [_INT64]), "llvm.aarch64.set.fpcr"
+    )
+    old = builder.call(read, [])
+    builder.call(write, [mode])
+    return old
+
+
+class _ModeRegister(NamedTuple):
+    swap: Callable[[BaseContext, ir.IRBuilder, ir.Value], ir.Value]
+    tensorflows_mode: int  # round to nearest, no traps, and subnormal inputs and results read as zero
+
+
+_X86 = _ModeRegister(_swap_mxcsr, tensorflows_mode=0x9FC0)
+_ARM = _ModeRegister(_swap_fpcr, tensorflows_mode=1 << 24)
+_REGISTERS = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
+_REGISTER = _REGISTERS.get(platform.machine().lower(), _ModeRegister(_unchanged, tensorflows_mode=0))
+TENSORFLOW_MODE = _REGISTER.tensorflows_mode
 
 
 @intrinsic
 def swap_float_mode(typing_context: object, mode: types.Type) -> _Definition:
-    """Set this thread's floating-point mode and return the old one. Off x86-64, do nothing."""
-    return _defined(types.int32(types.int32), _swap_mxcsr if _IS_X86 else _unchanged)
+    """Set this thread's floating-point mode and return the old one. On other processors, do nothing."""
+    return _defined(types.int64(types.int64), _REGISTER.swap)

@@ -13,13 +13,18 @@ from tfadam._variants import BiasCorrection
 from tfadam._verify import drivers
 from tfadam._verify.problems import Outcome, Problem, Recording
 
+_FLUSHES_AS_TENSORFLOW = platform.machine().lower() in ("x86_64", "amd64", "aarch64", "arm64")
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# On a device, pow may be one ULP off, which 1 - beta ** t turns into hundreds in the first steps. torch's fused
+# kernel may also take 1 - beta in float32, which moves v by about 110 ULP.
+ROUNDING_ON_A_DEVICE = 256
 
 
 class FrontEnd(NamedTuple):
     name: str
     run: Callable[[Problem], Outcome]
     promises_bits: bool = _IS_X86
+    tolerance: float = ROUNDING  # where bits are not promised
     adds_one_update: bool = False  # so that decay and a step round once instead of twice
 
 
@@ -30,7 +35,7 @@ class Result(NamedTuple):
 
 
 def front_ends() -> Iterator[FrontEnd]:
-    yield FrontEnd("NumPy", drivers.run_numpy)
+    yield FrontEnd("NumPy", drivers.run_numpy, promises_bits=_FLUSHES_AS_TENSORFLOW)
     if _is_installed("tensorflow"):
         yield from _tensorflow_front_ends()
     if _is_installed("torch"):
@@ -51,17 +56,21 @@ def _tensorflow_front_ends() -> Iterator[FrontEnd]:
     run = functools.partial(drivers.run_tensorflow, mode="function", fused=False)
     yield FrontEnd("TensorFlow", run)
     if tf.config.list_physical_devices("GPU"):
-        yield FrontEnd("TF GPU", functools.partial(run, device="GPU"), promises_bits=False)
+        yield FrontEnd(
+            "TF GPU", functools.partial(run, device="GPU"), promises_bits=False, tolerance=ROUNDING_ON_A_DEVICE
+        )
 
 
 def _torch_front_ends() -> Iterator[FrontEnd]:
     import torch
 
-    yield FrontEnd("torch", drivers.run_torch)
+    yield FrontEnd("torch", drivers.run_torch, promises_bits=_FLUSHES_AS_TENSORFLOW)
     yield FrontEnd("torch ops", functools.partial(drivers.run_torch, fused=False))
     if torch.accelerator.is_available() and (device := torch.accelerator.current_accelerator()):
         run = functools.partial(drivers.run_torch, device=device.type)
-        yield FrontEnd(f"torch {device.type}", run, promises_bits=False)
+        yield FrontEnd(f"torch {device.type}", run, promises_bits=False, tolerance=ROUNDING_ON_A_DEVICE)
+        exact = functools.partial(run, fused=False)
+        yield FrontEnd(f"{device.type} ops", exact, promises_bits=False, tolerance=ROUNDING_ON_A_DEVICE)
     if torch.cuda.is_available() and _is_installed("triton"):
         yield FrontEnd("Triton", _run_triton, promises_bits=True)
 
@@ -79,7 +88,7 @@ def _jax_front_ends() -> Iterator[FrontEnd]:
     default_device = jax.devices()[0]
     if default_device.platform != "cpu":
         run = functools.partial(drivers.run_jax, device=default_device)
-        yield FrontEnd(f"JAX {default_device.platform}", run, promises_bits=False)
+        yield FrontEnd(f"JAX {default_device.platform}", run, promises_bits=False, tolerance=ROUNDING_ON_A_DEVICE)
 
 
 def _keras_front_ends() -> Iterator[FrontEnd]:
@@ -100,7 +109,7 @@ def check(front_end: FrontEnd, recorded: Recording) -> Result | None:
     theirs = recorded.outcome.arrays()
     is_identical = all(ulps(ours[name], theirs[name]) == 0 for name in theirs)
     distances = [scaled_ulps(ours[name], theirs[name]) for name in theirs]
-    is_close = all(distance <= ROUNDING for distance in distances)
+    is_close = all(distance <= front_end.tolerance for distance in distances)
     keeps_promise = is_identical or (is_close and not _promises_bits(front_end, recorded.problem))
     return Result(max(distances), is_identical, keeps_promise)
 
