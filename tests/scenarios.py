@@ -11,6 +11,7 @@ from tfadam._ulp import ROUNDING
 from tfadam._verify.problems import Problem
 
 DENSE = {"kernel": (13, 11), "bias": (67,), "scalar": ()}
+LARGE = {"first": (33_000,), "small": (5,), "last": (310, 331)}  # the kernel splits a sum every 32,768 elements
 TABLES = {"table": (23, 5), "vector": (17,)}
 
 
@@ -95,6 +96,8 @@ SCENARIOS = {
     "keras clipvalue": live(**KERAS, clipvalue=0.3),
     "keras clipnorm": live(**KERAS, **NORMS, clipnorm=4.0),
     "keras global_clipnorm": live(**KERAS, **NORMS, global_clipnorm=6.0, gaps=True),
+    "keras clipnorm, large": live(**KERAS, **NORMS, shapes=LARGE, steps=3, clipnorm=4.0),
+    "keras global_clipnorm, large": live(**KERAS, **NORMS, shapes=LARGE, steps=3, global_clipnorm=6.0),
     "keras sparse": live(**KERAS, **SPARSE, steps=100),
     "keras sparse, every option": live(**KERAS, **MIXED, amsgrad=True, weight_decay=0.1, clipvalue=0.3),
     "keras sparse clipnorm": live(**KERAS, **MIXED, **NORMS, clipnorm=1.0),
@@ -109,6 +112,10 @@ SCENARIOS = {
         for option in ("lazy", "nadam", "adamw")
         for kind in ("dense", "sparse")
         for name in (f"contrib-{option}-{kind}-float32", f"contrib-{option}-{kind}-float64")
+    },
+    **{
+        name: Recorded(name)
+        for name in ("addons-adamw-dense", "addons-adamw-sparse", "addons-lazy-sparse", "addons-lazy-ignores-amsgrad")
     },
     **{name: Recorded(name, ROUNDING) for name in ("bert", "bert-decay", "transformers", "transformers-decay")},
 }

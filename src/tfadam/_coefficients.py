@@ -76,7 +76,7 @@ def corrected_step_size(
         correction2 = scalar_math.precise_bias_correction(settings.beta2, clock.step + 1)
     else:
         return uncorrected.step_size
-    regrouped = sparse and variant.regroups_sparse_step_size
+    regrouped = sparse and variant.regroups_sparse_step_size and not settings.lazy  # Addons' LazyAdam does not
     return _rule.step_size(scalar_math.ops, uncorrected.step_size, correction1, correction2, regrouped)
 
 
