@@ -3,7 +3,9 @@
 None of tfadam's arithmetic takes part. Run each group in an environment that has its packages:
 
     python scripts/record.py tensorflow2    # tensorflow 2.22, keras 3, tf-keras
+    python scripts/record.py demo           # tensorflow 2.22
     python scripts/record.py tensorflow1    # Python 3.7, tensorflow 1.15.5, protobuf<3.21, bert-tensorflow
+    python scripts/record.py addons         # Python 3.9, tensorflow-cpu 2.11.1, tensorflow-addons 0.19, typeguard<3
     python scripts/record.py transformers   # torch, transformers 4.49.0
 """
 
@@ -91,9 +93,14 @@ def tensorflow2():
     run = Run("keras-legacy", DENSE, variant="keras-legacy")
     record_eagerly(tf, run, tf_keras.optimizers.legacy.Adam(0.01), source)
 
+
+def demo():
+    import tensorflow as tf
+
     from tfadam._cli.demo import with_tensorflow  # the problem, under TensorFlow's own optimizer
 
-    (SHIPPED / "demo.json").write_text(json.dumps({"version": tf.__version__, "rows": with_tensorflow()}) + "\n")
+    steps = [step._asdict() for step in with_tensorflow()]
+    (SHIPPED / "demo.json").write_text(json.dumps({"version": tf.__version__, "steps": steps}, indent=1) + "\n")
 
 
 def record_in_session(tf, run, make_optimizer, source, slot_names=("Adam", "Adam_1")):
@@ -143,6 +150,22 @@ def tensorflow1():
         record_in_session(tf, run, partial(AdamWeightDecayOptimizer, 0.01, decay), source, ("adam_m", "adam_v"))
 
 
+def addons():
+    import tensorflow as tf
+    import tensorflow_addons as tfa
+
+    source = f"tensorflow {tf.__version__}, tensorflow-addons {tfa.__version__}"
+    # TensorFlow 2.11's float32 root is approximate in groups of 8 elements, so these tables are smaller than that.
+    small = partial(Run, shapes={"table": (3, 2), "vector": (7,)}, variant="keras-legacy", folder=FOR_TESTS)
+    for sparse in False, True:
+        run = small(f"addons-adamw-{'sparse' if sparse else 'dense'}", sparse=sparse, weight_decay=0.003)
+        record_eagerly(tf, run, tfa.optimizers.AdamW(0.003, 0.01), source)
+    run = small("addons-lazy-sparse", sparse=True, lazy=True, folder=SHIPPED)
+    record_eagerly(tf, run, tfa.optimizers.LazyAdam(0.01), source)
+    run = small("addons-lazy-ignores-amsgrad", sparse=True, lazy=True)
+    record_eagerly(tf, run, tfa.optimizers.LazyAdam(0.01, amsgrad=True), source)
+
+
 def transformers():
     import torch
     import transformers
@@ -162,4 +185,5 @@ def transformers():
 
 
 if __name__ == "__main__":
-    {"tensorflow2": tensorflow2, "tensorflow1": tensorflow1, "transformers": transformers}[sys.argv[1]]()
+    groups = {group.__name__: group for group in (tensorflow2, demo, tensorflow1, addons, transformers)}
+    groups[sys.argv[1]]()
