@@ -51,6 +51,26 @@ def _new_values(
     return new._replace(w=tf.cast(new.w, old.w.dtype))
 
 
+def update_in_tensorflows_kernel(
+    scalars: Coefficients, variables: VariableState[tf.Variable], g: tf.Tensor, nesterov: bool
+) -> tf.Operation:
+    """For the update that this kernel computes: no decay, no AMSGrad, and 1 - beta taken in the variable's dtype."""
+    zero = tf.constant(0, g.dtype)  # with powers of zero, the kernel takes `lr` as the step size
+    return tf.raw_ops.ResourceApplyAdam(
+        var=variables.w.handle,
+        m=variables.m.handle,
+        v=variables.v.handle,
+        beta1_power=zero,
+        beta2_power=zero,
+        lr=scalars.step_size,
+        beta1=scalars.beta1,
+        beta2=scalars.beta2,
+        epsilon=scalars.epsilon,
+        grad=g,
+        use_nesterov=nesterov,
+    )
+
+
 def can_fuse(variable: tf.Variable) -> bool:
     """Whether XLA is known to update this variable in place: a resource variable on a CPU or GPU of this process."""
     if not (hasattr(variable, "handle") and variable.dtype.is_floating and tf.test.is_built_with_xla()):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfadam import _coefficients, _sparse
 from tfadam._backends import tensorflow as backend
 from tfadam._clock import Clock
-from tfadam._rule import Coefficients
+from tfadam._rule import Coefficients, Options
 from tfadam._settings import Settings
 from tfadam.keras import _traced
 from tfadam.keras._variables import Update, cast, dtype_of, name_of, unwrapped
@@ -20,7 +20,7 @@ _Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 class _BatchKey(NamedTuple):
-    """What the variables of one XLA call have in common."""
+    """What the variables of one batch have in common."""
 
     device: str
     moment_dtype: str
@@ -68,12 +68,7 @@ class Stepper:
                 _update_alone(update, _settings_of(update, settings), clock)
         for key, batch in batches.items():
             with tf.device(key.device):
-                backend.update_fused(
-                    options=[_settings_of(update, settings).options() for update in batch],
-                    scalars=_scalars(settings, clock, key.moment_dtype),
-                    states=[update.variables for update in batch],
-                    gradients=[cast(update.gradient, key.moment_dtype) for update in batch],
-                )
+                _update_together(batch, settings, clock, key.moment_dtype)
 
     def advance(self, power: keras.Variable, beta: float) -> None:
         power.value.assign(_traced.next_power(power, beta))
@@ -85,6 +80,30 @@ def _settings_of(update: Update, settings: Settings) -> Settings:
 
 def _scalars(settings: Settings, clock: Clock, dtype: str, sparse: bool = False) -> Coefficients:
     return _coefficients.coefficients(settings, backend.scalar_math(lambda value: cast(value, dtype)), clock, sparse)
+
+
+def _update_together(batch: Sequence[Update], settings: Settings, clock: Clock, dtype: str) -> None:
+    """By TensorFlow's kernel where it has the same bits, since it costs least to launch, and else in one XLA call."""
+    scalars = _scalars(settings, clock, dtype)
+    if _suits_tensorflows_kernel(batch, settings, dtype):
+        for variables, gradient, _ in batch:
+            backend.update_in_tensorflows_kernel(scalars, variables, cast(gradient, dtype), bool(settings.nesterov))
+    else:
+        backend.update_fused(
+            options=[_settings_of(update, settings).options() for update in batch],
+            scalars=scalars,
+            states=[update.variables for update in batch],
+            gradients=[cast(update.gradient, dtype) for update in batch],
+        )
+
+
+def _suits_tensorflows_kernel(batch: Sequence[Update], settings: Settings, dtype: str) -> bool:
+    return (
+        settings.options() == Options(nesterov=bool(settings.nesterov))
+        and not settings.traits.one_minus_beta_in_float64
+        and all(dtype_of(update.variables.w) == dtype for update in batch)
+        and not backend.is_being_compiled()  # XLA's version of the kernel rounds differently
+    )
 
 
 def _update_alone(update: Update, settings: Settings, clock: Clock) -> None:
