@@ -56,6 +56,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         self._may_fuse = fused is None or fused
         self._dtypes_seen: set[tf.DType] = set()
         self._latest_updates: dict[int, tf.Operation] = {}
+        self._eager_powers: dict[tf.DType, list[tf.Tensor]] = {}
         self._global_step: tf.Variable | None = None
 
     def compute_gradients(
@@ -131,6 +132,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
                 raise ValueError(f"{name} has shape {setting.shape}, but must be a scalar.")
         self._decay_of_step = decay
         self._latest_updates = {}
+        self._eager_powers = {}
 
     # Each hook updates its own variable and returns that update. Subclasses wrap the hooks, and wait for the result.
 
@@ -147,6 +149,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
 
     def _finish(self, update_ops: list[tf.Operation], name_scope: str) -> tf.Operation:
         self._latest_updates = {}
+        self._eager_powers = {}
         return super()._finish(update_ops, name_scope)
 
     def _in_turn(self, var: tf.Variable, make_update: Callable[[], tf.Operation]) -> tf.Operation:
@@ -179,14 +182,14 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         if is_resource:
             state = state.map(lambda variable: variable.handle)
         dtype = var.dtype.base_dtype
-        beta1_power, beta2_power = self._get_beta_accumulators()
+        beta1_power, beta2_power = self._powers(dtype)
         kernel = tf.raw_ops.ResourceApplyAdam if is_resource else tf.raw_ops.ApplyAdam
         update = kernel(
             var=state.w,
             m=state.m,
             v=state.v,
-            beta1_power=_cast(beta1_power, dtype),
-            beta2_power=_cast(beta2_power, dtype),
+            beta1_power=beta1_power,
+            beta2_power=beta2_power,
             lr=_cast(self._lr_t, dtype),
             beta1=_cast(self._beta1_t, dtype),
             beta2=_cast(self._beta2_t, dtype),
@@ -196,6 +199,15 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
             use_nesterov=bool(self._options.nesterov),
         )
         return update if is_resource else update.op
+
+    def _powers(self, dtype: tf.DType) -> list[tf.Tensor]:
+        """An eager step reads them once: a read for each variable would take a third of its time."""
+        if dtype in self._eager_powers:
+            return self._eager_powers[dtype]
+        powers = [_cast(power, dtype) for power in self._get_beta_accumulators()]
+        if tf.executing_eagerly():
+            self._eager_powers[dtype] = powers
+        return powers
 
     def _update_sparse(self, grad: tf.IndexedSlices, var: tf.Variable) -> tf.Operation:
         table = backend.Table(
