@@ -1,9 +1,10 @@
 """How many steps have been taken: as a count, and as TensorFlow's running products of the betas."""
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from tfadam import _rule
 from tfadam._rule import Number

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from typing_extensions import Self
 
 from tfadam._rule import Decay, Number, Options
 from tfadam._variants import VARIANTS, Variant, VariantName

@@ -3,11 +3,12 @@
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import keras
 import numpy as np
 from keras.optimizers.schedules import LearningRateSchedule
+from typing_extensions import Self
 
 from tfadam import _decay_warning, _state
 from tfadam._clock import Clock

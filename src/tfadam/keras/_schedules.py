@@ -1,10 +1,11 @@
 """A checkpoint's schedules, as Keras takes them."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 import keras
 from keras.optimizers import schedules
+from typing_extensions import Self
 
 from tfadam import _schedules
 from tfadam._rule import Number

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO
+
+from typing_extensions import Self
 
 from tfadam.checkpoint._errors import damaged, damaged_if
 from tfadam.checkpoint._formats.source import Progress
