@@ -27,6 +27,10 @@ class _Math(NamedTuple):
     def minimum(self, a: Number, b: Number) -> Number:
         return self.where(a < b, a, b)
 
+    def periods(self, step: Number, length: float) -> Number:
+        """XLA would multiply by a constant's reciprocal, and so end some periods a step late. The select hides it."""
+        return step / self.where(step >= 0, self.float32(length), step)
+
 
 _HOST_MATH = _Math(
     float32=np.float32,
@@ -85,7 +89,7 @@ class ExponentialDecay(StoredSchedule):
     staircase: bool = False
 
     def at(self, step: Number, f: _Math) -> Number:
-        periods = step / f.float32(self.decay_steps)
+        periods = f.periods(step, self.decay_steps)
         if self.staircase:
             periods = f.floor(periods)
         return f.float32(self.initial_learning_rate) * f.float32(self.decay_rate) ** periods
@@ -99,7 +103,7 @@ class InverseTimeDecay(StoredSchedule):
     staircase: bool = False
 
     def at(self, step: Number, f: _Math) -> Number:
-        periods = step / f.float32(self.decay_steps)
+        periods = f.periods(step, self.decay_steps)
         if self.staircase:
             periods = f.floor(periods)
         return f.float32(self.initial_learning_rate) / (f.float32(1) + f.float32(self.decay_rate) * periods)
@@ -129,7 +133,7 @@ class PolynomialDecay(StoredSchedule):
         one = f.float32(1)
         length = f.float32(self.decay_steps)
         if self.cycle:
-            cycles_begun = -f.floor(-step / length)
+            cycles_begun = -f.floor(-f.periods(step, self.decay_steps))
             length = length * f.where(cycles_begun < one, one, cycles_begun)
         remaining = one - f.minimum(step, length) / length
         end = f.float32(self.end_learning_rate)
@@ -169,7 +173,7 @@ class CosineDecayRestarts(StoredSchedule):
 
     def at(self, step: Number, f: _Math) -> Number:
         one = f.float32(1)
-        periods = step / f.float32(self.first_decay_steps)
+        periods = f.periods(step, self.first_decay_steps)
         if np.float32(self.t_mul) == 1:
             restarts = f.floor(periods)
             fraction = periods - restarts
