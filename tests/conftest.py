@@ -21,3 +21,19 @@ def pytest_collection_finish(session):
     if tf := sys.modules.get("tensorflow"):
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `tfadam ...`, and returns what it prints. A failure must be one line and a non-zero exit."""
+    from tfadam._cli import main
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        code = main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert bool(code) == fails, printed
+        assert not fails or printed.err.count("\n") == 1
+        return printed.err if fails else printed.out
+
+    return run

@@ -8,10 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
+from tfadam import AdamState
 from tfadam._ulp import scaled_ulps, ulps
 from tfadam._verify import problems
 
 ROOT = Path(__file__).parent.parent
+ODD = ROOT / "tests/fixtures/odd-checkpoints"
+WEIGHTS = {"w": np.arange(6, dtype="f").reshape(2, 3), "global_step": np.int64(2)}
+STATE = AdamState({"w": WEIGHTS["w"] / 2}, {"w": WEIGHTS["w"] / 4}, 0.7289999127388, 0.9970030784606934)
+
+
+def contents(tensors):
+    """For comparing tensors byte for byte."""
+    return {key: (array.dtype, array.shape, array.tobytes()) for key, array in tensors.items()}
 
 
 def recording(name):

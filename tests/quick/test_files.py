@@ -1,32 +1,23 @@
-"""Round trips, damaged files, paths, and writes that fail."""
+"""Damaged files, paths, and writes that fail."""
 
 import errno
-import io
 import json
-import struct
+import os
+import shutil
+import signal
 import tempfile
+import tracemalloc
 from pathlib import Path
 
-import cramjam
-import hypothesis.extra.numpy as hnp
 import hypothesis.strategies as st
 import numpy as np
 import pytest
-import safetensors.numpy
-import tensorflow as tf
 from hypothesis import given, settings
-from support import ROOT, python
+from support import ODD, ROOT, STATE, WEIGHTS, contents, python
 
 from tfadam import AdamState, checkpoint
 from tfadam._cli import main
 from tfadam.checkpoint._formats import protos, table
-
-WEIGHTS = {"w": np.arange(6, dtype="f").reshape(2, 3), "global_step": np.int64(2)}
-STATE = AdamState({"w": WEIGHTS["w"] / 2}, {"w": WEIGHTS["w"] / 4}, 0.7289999127388, 0.9970030784606934)
-
-
-def contents(tensors):
-    return {key: (array.dtype, array.shape, array.tobytes()) for key, array in tensors.items()}
 
 
 def snapshot(folder):
@@ -37,24 +28,6 @@ def snapshot(folder):
 def prefix(tmp_path):
     checkpoint.write(tmp_path / "model[1].ckpt-7", WEIGHTS, STATE)
     return tmp_path / "model[1].ckpt-7"
-
-
-names = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=12)
-arrays = hnp.arrays(
-    st.sampled_from(["f2", "f4", "f8", "i1", "i8", "u2", "?", "c8"]), hnp.array_shapes(min_dims=0, min_side=0)
-)
-
-
-@given(st.dictionaries(names, arrays.map(np.transpose), min_size=1, max_size=4))
-def test_what_we_write_is_what_tensorflow_and_safetensors_read(weights):
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint.write(f"{folder}/a", weights)
-        reader = tf.train.load_checkpoint(f"{folder}/a")
-        assert contents({key: np.asarray(reader.get_tensor(key)) for key in weights}) == contents(weights)
-        assert main(["convert", f"{folder}/a", f"{folder}/b.safetensors"]) == 0
-        assert contents(safetensors.numpy.load_file(f"{folder}/b.safetensors")) == contents(weights)
-        assert main(["convert", f"{folder}/b.safetensors", f"{folder}/c"]) == 0
-        assert contents(checkpoint.read(f"{folder}/c").tensors) == contents(weights)
 
 
 @settings(max_examples=300)
@@ -78,14 +51,6 @@ def test_damage_is_reported_or_harmless(name, where, flip):
             assert found == expected
 
 
-def test_many_tensors_fill_several_index_blocks(tmp_path):
-    weights = {f"{'layer/' * 20}{i}": np.float32(i) for i in range(5000)} | {"words": np.array(["é", ""])}
-    checkpoint.write(tmp_path / "a", weights)
-    reader, ours = tf.train.load_checkpoint(str(tmp_path / "a")), checkpoint.read(tmp_path / "a").tensors
-    assert all(reader.get_tensor(key) == ours[key] == weights[key] for key in list(weights)[:-1:97])
-    assert reader.get_tensor("words").tolist() == ours["words"].tolist() == ["é".encode(), b""]
-
-
 @pytest.mark.parametrize("entry", [{"size": 1 << 50}, {"offset": -8}, {"shape": {"dim": [{"size": 1 << 50}]}}])
 def test_sizes_are_checked_before_anything_is_allocated(prefix, entry):
     records = dict(table.Table(index := Path(f"{prefix}.index")))
@@ -93,27 +58,6 @@ def test_sizes_are_checked_before_anything_is_allocated(prefix, entry):
     table.write(index, sorted(records.items()))
     with pytest.raises(checkpoint.CheckpointError, match="corrupt"):
         checkpoint.read(prefix)
-
-
-@pytest.mark.parametrize("excess", [False, True])
-def test_snappy_blocks_and_their_limit(tmp_path, monkeypatch, excess):
-    prefix, write_raw = tmp_path / "a", table._write_block
-
-    def write_compressed(file, records):
-        write_raw(raw := io.BytesIO(), records)
-        block = table.varints(1 << 31) if excess else bytes(cramjam.snappy.compress_raw(raw.getvalue()[:-5]))
-        handle = table.varints(file.tell(), len(block))
-        file.write(block + b"\1" + struct.pack("<I", table.masked(table.crc32c(block + b"\1"))))
-        return handle
-
-    monkeypatch.setattr(table, "_write_block", write_compressed)
-    checkpoint.write(prefix, WEIGHTS, force=True)
-    if excess:
-        with pytest.raises(checkpoint.CheckpointError, match="limit"):
-            checkpoint.read(prefix)
-    else:
-        assert tf.train.load_variable(str(prefix), "global_step") == 2
-        assert contents(checkpoint.read(prefix).tensors) == contents(WEIGHTS)
 
 
 def test_every_way_to_name_a_checkpoint(prefix, command):
@@ -192,3 +136,119 @@ def test_layout_1_still_opens():
 def test_no_framework_is_imported(prefix):
     code = "import sys, tfadam._cli; tfadam._cli.main(['inspect', sys.argv[1]]); print(*sys.modules)"
     assert not {"tensorflow", "keras", "torch", "numba"} & set(python(prefix, code=code).split())
+
+
+def test_layout_2_still_opens():
+    """The fixture is `convert --state` of the odd checkpoint decay-tf2-h5."""
+    (state,) = checkpoint.read(ROOT / "tests/fixtures/layout-2.safetensors").optimizers
+    (original,) = checkpoint.read(ODD / "decay-tf2-h5").optimizers
+    assert (contents(state.m), state.step, state.settings) == (contents(original.m), 4, original.settings)
+    assert state.settings["learning_rate"](4) == np.float32(0.01) / np.float32(1.4)
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(
+        ["schedule-keras3/model.keras", "keras1-adam/model.h5", "tf1-ema/model.ckpt.meta", "tfa-lookahead/ckpt.index"]
+    ),
+    st.floats(0, 0.9999),
+    st.integers(0, 255),
+)
+def test_damage_to_other_formats_ends_in_a_checkpoint_error_or_is_harmless(name, where, flip):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, name)
+        shutil.copytree((ODD / name).parent, path.parent)
+        data = bytearray(path.read_bytes())
+        data[int(where * len(data))] ^= flip
+        path.write_bytes(data if flip else data[: int(where * len(data))])
+        try:
+            assert contents(checkpoint.read(path).tensors)
+        except checkpoint.CheckpointError as error:
+            assert path.name in str(error)
+
+
+def test_a_bug_of_ours_is_not_blamed_on_the_file(prefix, monkeypatch):
+    monkeypatch.setattr("tfadam.checkpoint._pairing.names._assign", lambda *arguments: {}["bug"])
+    with pytest.raises(KeyError, match="bug"):
+        checkpoint.read(prefix)
+
+
+def test_a_folder_whose_latest_checkpoint_is_missing_says_so(prefix, capsys):
+    (prefix.parent / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-9"\n')
+    with pytest.warns(UserWarning, match="'model.ckpt-9' as the latest, but its files are missing"):
+        assert checkpoint.read(prefix.parent).path == prefix
+    assert main(["strip", str(prefix.parent), str(prefix.parent / "out")]) == 0
+    assert "model.ckpt-9" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".index", ".data-00000-of-00001"])
+def test_a_git_lfs_pointer_in_a_bundle_or_a_folder_is_named(prefix, suffix, command):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+    Path(f"{prefix}{suffix}").write_text(pointer)
+    assert "git lfs pull" in command("inspect", prefix.parent, fails=True)
+    (folder := prefix.parent / "other").mkdir()
+    (folder / "model.h5").write_text(pointer)
+    assert "git lfs pull" in command("inspect", folder, fails=True)
+
+
+def test_an_unreadable_neighbour_does_not_fail_a_sound_file(prefix, monkeypatch):
+    open_file = Path.open
+
+    def refuse_neighbours(path, *arguments, **options):
+        if path.suffix in (".meta", ".log") or path.name == "checkpoint":
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return open_file(path, *arguments, **options)
+
+    for name in f"{prefix.name}.meta", "train.log":
+        (prefix.parent / name).write_text("private")
+    monkeypatch.setattr(Path, "open", refuse_neighbours)
+    assert "Permission denied" in checkpoint.read(prefix).notes[0]
+    with pytest.warns(UserWarning, match=r"train\.log was passed over"):
+        assert checkpoint.read(prefix.parent).path == prefix
+
+
+@pytest.mark.parametrize("name", ["model[1].ckpt-7.meta", "checkpoint", "pipe.safetensors"])
+def test_force_replaces_only_the_outputs_own_files(prefix, name, command):
+    Path(f"{prefix}.meta").write_bytes(b"")
+    if name.startswith("pipe"):
+        getattr(os, "mkfifo", os.mkdir)(prefix.parent / name)
+    before = snapshot(prefix.parent)
+    command("convert", prefix, prefix.parent / name, "--force", fails=True)
+    assert snapshot(prefix.parent) == before
+
+
+def test_a_single_file_is_replaced_in_one_rename(prefix, command, monkeypatch):
+    command("convert", prefix, out := prefix.with_name("out.safetensors"))
+    targets, replace = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda path, target: targets.append(target) or replace(path, target))
+    command("convert", prefix, out, "--force")
+    assert targets == [out]
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="Windows has no SIGHUP")
+def test_a_hangup_leaves_nothing_behind(prefix, command, monkeypatch):
+    before = snapshot(prefix.parent)
+    monkeypatch.setattr(table, "write", lambda *arguments: signal.raise_signal(signal.SIGHUP))
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        assert "interrupted" in command("strip", prefix, prefix.with_name("out"), fails=True)
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert snapshot(prefix.parent) == before
+
+
+def test_a_name_that_stdout_cannot_encode(tmp_path):
+    checkpoint.write(tmp_path / "a", {"\u6743\u91cd": np.ones(1)})
+    assert r"\u6743\u91cd" in python("-m", "tfadam", "inspect", tmp_path / "a", PYTHONIOENCODING="ascii")
+
+
+def test_inspect_holds_no_whole_tensor(tmp_path, command):
+    w = np.ones((2000, 4000), "f")
+    checkpoint.write(tmp_path / "a", {"w": w}, AdamState({"w": w}, {"w": w}, 0.5**3, 0.75**3))
+    tracemalloc.start()
+    printed = command("inspect", tmp_path / "a")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < w.nbytes / 3
+    assert "the powers belong to other betas" in printed
+    assert "differ by less than 0.01%" in printed
