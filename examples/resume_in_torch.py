@@ -1,5 +1,9 @@
-"""Train a convolutional network with an embedding in TensorFlow, and resume it in PyTorch."""
+"""Train a convolutional network with an embedding in TensorFlow, and resume it in PyTorch.
 
+With a file name as its argument, it also draws the losses: `python examples/resume_in_torch.py docs/resume.png`.
+"""
+
+import sys
 import tempfile
 
 import numpy as np
@@ -35,9 +39,9 @@ def train_in_tensorflow(prefix):
 
 
 class Network(nn.Module):
-    def __init__(self):
+    def __init__(self, sparse):
         super().__init__()
-        self.embedding = nn.Embedding(200, 8, sparse=True)
+        self.embedding = nn.Embedding(200, 8, sparse=sparse)
         self.conv = nn.Conv1d(8, 16, 3)
         self.dense = nn.Linear(16, 2)
 
@@ -45,13 +49,24 @@ class Network(nn.Module):
         return self.dense(self.conv(self.embedding(words).transpose(1, 2)).tanh().mean(dim=2))
 
 
-def resume_in_torch(prefix, keep_state):
-    model = Network()
-    optimizer = tfadam.torch.Adam(model.parameters(), lr=0.01)
-    names = {"embedding": "embedding.weight", "conv/kernel": "conv.weight", "conv/bias": "conv.bias"}
-    names |= {"dense/kernel": "dense.weight", "dense/bias": "dense.bias"}
-    tfadam.torch.restore(model, optimizer if keep_state else None, tfadam.checkpoint.read(prefix), names)
+def with_tfadam(prefix):
+    model = Network(sparse=True)
+    optimizer = tfadam.torch.resume(model, prefix, example=torch.tensor(sentences[0]))
+    return train(model, optimizer)
 
+
+def with_torchs_adam(prefix, keep_moments):
+    """For comparison, the usual port. It starts from the same weights."""
+    model = Network(sparse=False)
+    resumed = tfadam.torch.resume(model, prefix, example=torch.tensor(sentences[0]))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    if keep_moments:
+        for param in model.parameters():
+            optimizer.state[param] = {"step": torch.tensor(50.0), **resumed.state[param]}
+    return train(model, optimizer)
+
+
+def train(model, optimizer):
     losses = []
     for words, label in zip(torch.tensor(sentences[50:]), torch.tensor(labels[50:])):
         optimizer.zero_grad()
@@ -62,8 +77,30 @@ def resume_in_torch(prefix, keep_state):
     return np.array(losses)
 
 
+def draw(expected, runs, file):
+    import matplotlib.pyplot as plt
+
+    steps = np.arange(51, 101)
+    figure, (losses, gaps) = plt.subplots(1, 2, figsize=(10, 3), layout="constrained")
+    losses.plot(steps, expected, color="0.8", linewidth=6, label="TensorFlow, not stopped")
+    for (title, run), dashes in zip(runs.items(), ["-", ":", "--"]):
+        losses.plot(steps, run, dashes, linewidth=1.3, label=title)
+        gaps.semilogy(steps, np.maximum.accumulate(np.abs(run - expected)).clip(1e-8), dashes)
+    losses.set(xlabel="step", title="Loss, after resuming in PyTorch at step 50")
+    gaps.set(xlabel="step", title="Largest gap to TensorFlow's loss so far")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(file, dpi=100)
+
+
 with tempfile.TemporaryDirectory() as folder:
     expected = train_in_tensorflow(f"{folder}/model")
-    print("Largest gap to TensorFlow's own losses over steps 51 to 100")
-    for title, keep_state in ("with the state", True), ("with a fresh optimizer", False):
-        print(f"  {title}: {np.abs(resume_in_torch(f'{folder}/model', keep_state) - expected).max():.1e}")
+    runs = {
+        "tfadam": with_tfadam(f"{folder}/model"),
+        "torch's Adam, moments copied": with_torchs_adam(f"{folder}/model", keep_moments=True),
+        "torch's Adam, weights only": with_torchs_adam(f"{folder}/model", keep_moments=False),
+    }
+print("Largest gap to TensorFlow's own losses over steps 51 to 100")
+for title, run in runs.items():
+    print(f"  {title}: {np.abs(run - expected).max():.1e}")
+if len(sys.argv) > 1:
+    draw(expected, runs, sys.argv[1])
