@@ -89,6 +89,6 @@ def channels_first(array):
 
 
 def assert_same_losses(ours, theirs):
-    """Ten times closer than a fresh optimizer or a wrong layout of the moments could come."""
+    """A fresh optimizer, or moments in a wrong layout, are off by about 1e-2."""
     assert len(ours) == len(theirs) > 0
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import assert_same_bits
+from support import ODD, assert_same_bits
 
 from tfadam import checkpoint
 
@@ -137,3 +137,62 @@ def test_hdf5_that_reaches_outside_or_explodes_is_refused(kind, tmp_path):
             file.create_dataset("w", (1 << 40,), "f", chunks=(1024,), compression="gzip")
     with pytest.raises(checkpoint.CheckpointError, match=r"m\.h5.*(another file|limit)"):
         checkpoint.read(tmp_path / "m.h5")
+
+
+def twins(bias_initializer):
+    """Trained with the first frozen."""
+    layers = [keras.layers.Dense(4, bias_initializer=bias_initializer, trainable=trains) for trains in (False, True)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("adam", "mse")
+    model.optimizer.apply([tf.ones_like(w) for w in model.trainable_weights], model.trainable_weights)
+    return model
+
+
+@pytest.mark.parametrize("bias_initializer", ["zeros", "ones"])
+def test_flags_that_changed_after_compile_make_the_pairing_ambiguous(bias_initializer, tmp_path):
+    model = twins(bias_initializer)
+    model.layers[0].trainable, model.layers[1].trainable = True, False
+    ck = checkpoint.read(save(model, tmp_path / "m.keras"))
+    with pytest.warns(UserWarning, match="ambiguous"):
+        assert "ambiguous" in ck.optimizers[0].unsupported[0]
+
+
+def test_a_frozen_layer_that_never_moved_confirms_its_flag(tmp_path):
+    model = twins("zeros")
+    ck = checkpoint.read(save(model, tmp_path / "m.keras"))
+    assert_paired_as_in(model, ck, steps=1)
+    assert ck.optimizers[0].unsupported == ()
+
+
+@pytest.mark.parametrize(
+    ("k", "path"),
+    [(tf_keras, "strip-h5-custom-optimizer/model.h5"), (keras, "strip-keras-custom-optimizer/model.keras")],
+)
+def test_a_stripped_file_loads_without_its_optimizers_class(k, path, tmp_path, command):
+    command("strip", ODD / path, small := tmp_path / path)
+    assert len(k.models.load_model(str(small)).weights) == 4
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5", "m.h5"])
+def test_keras_loads_the_moving_averages_as_the_weights(name, tmp_path, command):
+    model = trained(keras, keras.optimizers.Adam(use_ema=True))
+    command("convert", save(model, tmp_path / name), averaged := tmp_path / f"averaged-{name}", "--ema")
+    model.optimizer.finalize_variable_values(model.trainable_weights)
+    loaded = network(keras)
+    loaded.load_weights(str(averaged))
+    for ours, theirs in zip(loaded.get_weights(), model.get_weights(), strict=True):
+        assert_same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["small.weights.h5", "small.weights.json"])
+def test_keras_loads_stripped_shards(name, tmp_path, command):
+    def build():
+        return keras.Sequential([keras.Input((300,)), keras.layers.Dense(1000), keras.layers.Dense(300)])
+
+    model, loaded = build(), build()
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_weights)
+    model.save_weights(str(tmp_path / "m.weights.json"), max_shard_size=0.002)
+    command("strip", tmp_path / "m.weights.json", tmp_path / name)
+    loaded.load_weights(str(tmp_path / name))
+    assert_same_bits(loaded.get_weights()[2], model.get_weights()[2])

@@ -1,18 +1,26 @@
 """Checkpoints that other people published, in the folder that TFADAM_CORPUS names."""
 
 import hashlib
+import itertools
 import json
 import os
 from pathlib import Path
 
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
+from resuming import assert_same_losses, batches, channels_first, keras_losses, torch_losses
+from torch import nn
 
+import tfadam
 from tfadam import checkpoint
 
 if not os.environ.get("TFADAM_CORPUS"):
     pytest.skip("TFADAM_CORPUS does not name the folder of public checkpoints", allow_module_level=True)
 CORPUS = Path(os.environ["TFADAM_CORPUS"])
 MANIFEST = {entry["name"]: entry for entry in json.loads((CORPUS / "manifest.json").read_text())["checkpoints"]}
+pytestmark = pytest.mark.filterwarnings("ignore:.*but its files are missing")
 every_file = pytest.mark.parametrize("name", MANIFEST)
 
 
@@ -88,3 +96,61 @@ def test_strip_and_convert(name, tmp_path, command):
     assert (numeric(converted.weights), converted.unpaired) == (numeric(ck.weights), ck.unpaired)
     summary = lambda state: (described(state.v), state.step, state.beta2_power, state.settings, state.assumed)
     assert list(map(summary, converted.optimizers)) == list(map(summary, ck.optimizers))
+
+
+def continued_in_tensorflow(ck, stored, keys, predict, data):
+    """TensorFlow's own optimizer, given the stored state, is the oracle."""
+    variables = [tf.Variable(ck.weights[key]) for key in keys]
+    optimizer = tf.compat.v1.train.AdamOptimizer(stored.settings["learning_rate"])
+    optimizer._create_slots(variables)
+    for power, value in zip(optimizer._get_beta_accumulators(), (stored.beta1_power, stored.beta2_power)):
+        power.assign(value)
+    for key, variable in zip(keys, variables):
+        optimizer.get_slot(variable, "m").assign(stored.m[key])
+        optimizer.get_slot(variable, "v").assign(stored.v[key])
+    losses = []
+    for x, y in data:
+        loss = lambda x=x, y=y: tf.reduce_mean((predict(x, *variables) - y) ** 2)
+        losses.append(float(loss()))
+        optimizer.minimize(loss, var_list=variables)
+    return losses
+
+
+def test_resume_a_v1_file_of_unnamed_variables():
+    def predict(x, kernel, dense, bias, dense_bias):
+        image = tf.nn.avg_pool(tf.tanh(tf.nn.conv2d(x, kernel, 1, "SAME") + bias), 2, 2, "VALID")
+        return tf.tanh(tf.reshape(image, (len(x), -1)) @ dense + dense_bias)
+
+    ck, data = checkpoint.read(CORPUS / "v1-single-file/cnn_simple.ckpt-2"), batches((28, 28, 1), (10,))[:10]
+    model = nn.Sequential(
+        nn.Conv2d(1, 64, 3, padding=1), nn.Tanh(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(12544, 10), nn.Tanh()
+    )
+    losses = torch_losses(model, tfadam.torch.resume(model, ck), data, channels_first)
+    np.testing.assert_allclose(
+        losses, continued_in_tensorflow(ck, ck.optimizers[0], list(ck.weights), predict, data), atol=1e-4
+    )
+
+
+def test_resume_the_critic_of_a_ppo_agent():
+    def predict(x, *variables):
+        for kernel, bias in zip(variables[0::2], variables[1::2]):
+            x = tf.tanh(x @ kernel + bias)
+        return x
+
+    ck, data = checkpoint.read(CORPUS / "tf1-ppo-scoped"), batches((2,), (1,))[:10]
+    model = nn.Sequential(
+        *(each for a, b in itertools.pairwise([2, 64, 64, 1]) for each in (nn.Linear(a, b), nn.Tanh()))
+    )
+    keys = [f"critic/{layer}/{role}" for layer in ("dense", "dense_1", "dense_2") for role in ("kernel", "bias")]
+    (stored,) = (state for state in ck.optimizers if keys[0] in state.m)
+    losses = torch_losses(model, tfadam.torch.resume(model, ck), data)
+    assert_same_losses(losses, continued_in_tensorflow(ck, stored, keys, predict, data))
+
+
+def test_resume_a_keras_3_file_as_keras_itself_continues_it():
+    path, data = CORPUS / "keras3-zip/PT_data_2_10_10_2_relu.keras", batches((2,), (2,))[:10]
+    original = keras.models.load_model(path)
+    model = nn.Sequential(nn.Linear(2, 10), nn.ReLU(), nn.Linear(10, 10), nn.ReLU(), nn.Linear(10, 2))
+    assert_same_losses(
+        torch_losses(model, tfadam.torch.resume(model, path), data), keras_losses(original, original.optimizer, data)
+    )

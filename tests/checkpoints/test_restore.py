@@ -2,13 +2,15 @@
 
 import copy
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from support import ROOT, assert_same_bits, python
+from support import ODD, ROOT, assert_same_bits, python
 from torch import nn
+from torch.nn.utils import prune
 
 import tfadam.torch
 from tfadam import AdamState, checkpoint
@@ -88,5 +90,78 @@ def test_every_problem_is_listed_before_anything_changes(tmp_path):
 
 def test_the_resume_example():
     printed = python(ROOT / "examples" / "resume_in_torch.py")
-    assert float(re.search(r"with the state: (\S+)", printed)[1]) < 1e-5
-    assert float(re.search(r"fresh optimizer: (\S+)", printed)[1]) > 1e-3
+    assert float(re.search(r"tfadam: (\S+)", printed)[1]) < 1e-5
+    assert float(re.search(r"weights only: (\S+)", printed)[1]) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.spectral_norm,
+        lambda linear: prune.identity(linear, "weight"),
+        lambda linear: torch.compile(linear),
+        nn.DataParallel,
+    ],
+)
+def test_wrapped_and_parametrized_modules_get_the_layout_of_what_is_inside(wrap, tmp_path):
+    ck = stored(tmp_path, kernel=(3, 3))
+    restored, resumed = wrap(nn.Linear(3, 3, False)), torch.compile(nn.Sequential(wrap(nn.Linear(3, 3, False))))
+    ((name, _),) = restored.named_parameters()
+    optimizer = tfadam.torch.Adam(restored.parameters())
+    tfadam.torch.restore(restored, optimizer, ck, {"kernel": name.removeprefix("module.").removeprefix("_orig_mod.")})
+    with pytest.warns(UserWarning, match="assumed"):
+        tfadam.torch.resume(resumed, ck, lr=0.1, betas=(0.5, 0.25), example=torch.ones(1, 3))
+    for model in restored, resumed:
+        assert_same_bits(next(model.parameters()).detach(), ck.weights["kernel"].T)
+
+
+def test_accelerates_wrapper(tmp_path):
+    from accelerate import Accelerator
+
+    model = nn.Linear(3, 3, False)
+    adam = tfadam.torch.Adam(model.parameters())
+    model, wrapper = Accelerator(cpu=True).prepare(model, adam)
+    tfadam.torch.restore(model, wrapper, stored(tmp_path, kernel=(3, 3)), {"kernel": "weight"})
+    assert adam.export_state().beta2_power == 0.25
+
+
+def test_recurrent_layers_and_attention_by_name(tmp_path):
+    shapes = {"lstm/kernel": (2, 8), "lstm/recurrent_kernel": (2, 8), "lstm/bias": (8,)}
+    shapes |= {f"mha/{part}/kernel": (2, 1, 2) for part in ("value", "query", "key")}
+    ck = stored(tmp_path, **shapes)
+    model = nn.ModuleDict({"lstm": nn.LSTM(2, 2), "mha": nn.MultiheadAttention(2, 1, bias=False)})
+    names = dict(
+        zip(shapes, ["lstm.weight_ih_l0", "lstm.weight_hh_l0", "lstm.bias_ih_l0", *["mha.in_proj_weight"] * 3])
+    )
+    tfadam.torch.restore(model, None, ck, names, strict=False)
+    packed = np.concatenate([ck.weights[f"mha/{part}/kernel"][:, 0].T for part in ("query", "key", "value")])
+    assert_same_bits(model["mha"].in_proj_weight.detach(), packed)
+    assert_same_bits(model["lstm"].weight_hh_l0.detach(), ck.weights["lstm/recurrent_kernel"].T)
+    assert (model["lstm"].bias_hh_l0.any(), model["lstm"].bias_hh_l0.requires_grad) == (False, False)
+
+
+def test_it_warns_of_settings_that_differ_and_of_what_is_unsupported():
+    def restore(case, names, **options):
+        model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+        optimizer = tfadam.torch.Adam(model.parameters(), **options)
+        tfadam.torch.restore(model, optimizer, checkpoint.read(ODD / case), names)
+
+    def names(key):
+        return None if "Average" in key else f"{int('out/' in key)}.{'weight' if 'kernel' in key else 'bias'}"
+
+    with pytest.warns(UserWarning, match="learning_rate=ExponentialDecay.*weight_decay=0.0.*clipnorm=None"):
+        restore("schedule-h5", names, lr=0.01, weight_decay=1e-4, clipnorm=1.0, variant="keras-legacy")
+    with pytest.warns(UserWarning, match="^The run kept moving averages"):
+        restore("tf1-ema", names, lr=0.01)
+
+
+def test_resume_holds_one_tensor_at_a_time(tmp_path):
+    ck = stored(tmp_path, **{f"dense_{number}/kernel": (1000, 1000) for number in range(4)})
+    model = nn.Sequential(*(nn.Linear(1000, 1000, False) for _ in range(4)))
+    tracemalloc.start()
+    with pytest.warns(UserWarning, match="assumed"):
+        tfadam.torch.resume(model, ck, lr=0.1, betas=(0.5, 0.25))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4e6 + 2.5e6  # and the chunks that are being read

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 import torch
 from oracles import oracle
-from support import assert_same_bits, assert_same_outcome
+from support import ODD, assert_same_bits, assert_same_outcome
 
 import tfadam
 from tfadam import checkpoint
@@ -313,3 +313,93 @@ def test_inspect_predicts_the_gap_to_torchs_next_update(tmp_path, command):
     stock.step()
     gap = np.linalg.norm(theirs.numpy() - ours) / np.linalg.norm(ours)
     assert (reported["step"], reported["next_update_gap"]["same_epsilon"]) == (2, pytest.approx(gap, rel=0.1))
+
+
+@pytest.mark.parametrize("scope", ["s", "a_much_longer_scope/than_the_name"])
+def test_twelve_partitions_under_any_scope(scope, tmp_path, command):
+    def build(name="w"):
+        w = variable(name, (24, 3), partitioner=v1.fixed_size_partitioner(12))
+        with v1.variable_scope(scope):
+            return Adam().minimize(loss(w))
+
+    values = in_session(build, tmp_path / "model")
+    ck = checkpoint.read(tmp_path / "model")
+    assert list(ck.weights) == ["w"]
+    assert_same_bits(ck.optimizers[0].m["w"], np.concatenate([values[f"{scope}/w/part_{k}/Adam"] for k in range(12)]))
+    command("rename", ck.path, tmp_path / "renamed", "^w$", "table")
+    restored = in_session(lambda: build("table"), restore=tmp_path / "renamed", steps=0)
+    assert_same_bits(restored[f"{scope}/table/part_11/Adam_1"], values[f"{scope}/w/part_11/Adam_1"])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_renamed_scope_restores_into_the_renamed_graph(version, tmp_path, command):
+    def build(scope):
+        with v1.variable_scope(scope):
+            return Adam().minimize(loss(variable("w")))
+
+    values = in_session(lambda: build("old"), tmp_path / "model", write_version=version)
+    command("rename", tmp_path / "model", tmp_path / "renamed", "^old/", "new/")
+    restored = in_session(lambda: build("new"), restore=tf.train.latest_checkpoint(tmp_path), steps=0)
+    assert_same_tensors(restored, {key.replace("old", "new"): value for key, value in values.items()})
+
+
+def test_a_renamed_attribute_restores_into_the_renamed_object(tmp_path, command):
+    w, optimizer = tf.Variable([1.0]), tf_keras.optimizers.legacy.Adam()
+    optimizer.apply_gradients([(tf.ones(1), w)])
+    tf.train.Checkpoint(net=tf.train.Checkpoint(w=w), optimizer=optimizer).write(str(tmp_path / "ck"))
+    command("rename", tmp_path / "ck", tmp_path / "renamed", "^net/", "model/")
+    fresh, fresh_optimizer = tf.Variable([0.0]), tf_keras.optimizers.legacy.Adam()
+    fresh_optimizer.apply_gradients([(tf.zeros(1), fresh)])
+    root = tf.train.Checkpoint(model=tf.train.Checkpoint(w=fresh), optimizer=fresh_optimizer)
+    root.read(str(tmp_path / "renamed")).assert_consumed()
+    assert_same_bits(fresh_optimizer.get_slot(fresh, "m"), optimizer.get_slot(w, "m"))
+    assert "not move" in command("rename", tmp_path / "ck", tmp_path / "moved", "^net/", "a/b/", fails=True)
+
+
+@pytest.mark.parametrize("part", ["tensors", "weights", "weights and state"])
+def test_write_keeps_the_object_graph(part, tmp_path):
+    ck = checkpoint.read(ODD / "write-object-graph")
+    if part == "weights and state":
+        checkpoint.write(
+            tmp_path / "ck",
+            *run_numpy(Problem(ck.weights, [], ck.optimizers[0].settings, ck.optimizers[0])),
+            like=ck.optimizers[0],
+        )
+        assert checkpoint.read(tmp_path / "ck").tensors.keys() == ck.tensors.keys()
+    else:
+        checkpoint.write(tmp_path / "ck", getattr(ck, part))
+    model = tf_keras.Sequential([tf_keras.Input((3,)), tf_keras.layers.Dense(4), tf_keras.layers.Dense(2)])
+    tf.train.Checkpoint(model=model).read(str(tmp_path / "ck")).expect_partial()
+    assert_same_bits(model.weights[0], ck.weights["model/layer_with_weights-0/kernel/.ATTRIBUTES/VARIABLE_VALUE"])
+
+
+def test_a_written_bundle_joins_the_folders_list(tmp_path):
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(w=tf.Variable(1.0)), str(tmp_path), max_to_keep=5)
+    earlier = [manager.save(), manager.save()]
+    checkpoint.write(tmp_path / "ours", {"w": np.ones(1)})
+    assert tf.train.latest_checkpoint(tmp_path) == str(tmp_path / "ours")
+    again = tf.train.CheckpointManager(manager.checkpoint, str(tmp_path), max_to_keep=5)
+    assert again.checkpoints == [*earlier, str(tmp_path / "ours")]
+
+
+def test_a_rate_or_a_clipping_in_the_graph_is_unsupported(tmp_path):
+    def build():
+        w = variable("w")
+        rate = v1.train.exponential_decay(0.1, v1.train.get_or_create_global_step(), 2, 0.5)
+        gradients, _ = tf.clip_by_global_norm(tf.gradients(loss(w), [w]), 1.0)
+        return Adam(rate).apply_gradients(zip(gradients, [w]))
+
+    in_session(build, tmp_path / "model", meta=True)
+    (state,) = checkpoint.read(tmp_path / "model").optimizers
+    assert "learning_rate" not in state.settings
+    rate, clipping = state.unsupported
+    assert "computes learning_rate" in rate
+    assert "clip_by_global_norm" in clipping
+
+
+def test_a_v1_file_with_quantized_numbers(tmp_path, command):
+    values = np.int8([-3, 0, 5])
+    tf.raw_ops.Save(filename=str(tmp_path / "v1"), tensor_names=["q"], data=[tf.constant(values, tf.qint8)])
+    assert checkpoint.read(tmp_path / "v1").tensors["q"].tolist() == values.tolist()
+    command("convert", tmp_path / "v1", tmp_path / "bundle")
+    assert tf.train.load_checkpoint(str(tmp_path / "bundle")).get_variable_to_dtype_map() == {"q": tf.qint8}
