@@ -123,6 +123,11 @@ _update_handles._omit_frequent_tracing_warning = True  # a trace for each shape 
 _SMALLEST_FUSED_TABLE = 1 << 16  # elements; a smaller table would not repay the time to compile
 
 
+def _is_in_v1_control_flow() -> bool:
+    """TensorFlow 1's `while_loop` leaves a call of a compiled function outside its frame."""
+    return not tf.executing_eagerly() and tf.compat.v1.get_default_graph()._get_control_flow_context() is not None
+
+
 class Table:
     """A variable with a gradient for some distinct rows, for `_sparse.update_table`. It chains its ops."""
 
@@ -140,7 +145,7 @@ class Table:
         self._scalars = scalars
         self._locking = locking
         is_large = (variables.w.shape.num_elements() or 0) >= _SMALLEST_FUSED_TABLE
-        self._fuses = may_fuse and is_large and all(map(can_fuse, variables.tensors()))
+        self._fuses = may_fuse and is_large and all(map(can_fuse, variables.tensors())) and not _is_in_v1_control_flow()
         self.last_ops: list[tf.Tensor | tf.Operation] = []
 
     def updated_rows(self, options: Options) -> VariableState[tf.Tensor]:
