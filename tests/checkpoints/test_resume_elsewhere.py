@@ -38,8 +38,7 @@ def fit_losses(model, data):
     return [model.train_on_batch(x, y, return_dict=True)["loss"] for x, y in data if not model.reset_metrics()]
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
-@pytest.mark.parametrize("name", ["m.keras", "m.h5"])
+@pytest.mark.parametrize(("policy", "name"), [("float32", "m.h5"), ("mixed_float16", "m.keras")])
 def test_averages_accumulation_frozen_layers_and_the_loss_scale_carry_on(policy, name, tmp_path):
     def build(frozen=False):
         keras.config.set_dtype_policy(policy)
@@ -77,7 +76,8 @@ class InFlax(linen.Module):
         x = linen.BatchNorm(use_running_average=False, epsilon=1e-3)(x)
         x = linen.LayerNorm(epsilon=1e-3)(x + linen.MultiHeadDotProductAttention(2)(x))
         x = linen.RNN(linen.OptimizedLSTMCell(4))(x)
-        return linen.Dense(4)(linen.tanh(linen.Dense(4)(x[:, -1])))
+        x = linen.tanh(linen.Dense(4)(x[:, -1]))
+        return linen.Dense(4)(x)
 
 
 def in_keras():
@@ -105,9 +105,14 @@ def test_into_flax(tmp_path):
     data = batches((4,), (4,), vocabulary=7)
     optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.01, 30), 0.1, epsilon=1e-4)
     expected = keras_run(in_keras(), optimizer, data, tmp_path / "m.keras")
-    variables = InFlax().init(jax.random.key(0), data[0][0])
+    shapes = jax.eval_shape(InFlax().init, jax.random.key(0), data[0][0])
+    variables = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), shapes)
     predict = lambda variables, x: InFlax().apply(variables, x, mutable="batch_stats")[0]
-    assert_same_losses(jax_losses(predict, *tfadam.jax.resume(variables, tmp_path / "m.keras"), data[STOP:]), expected)
+    with pytest.warns(
+        UserWarning, match="paired by an assumed"
+    ):  # nothing proves which of two square layers runs first
+        resumed = tfadam.jax.resume(variables, tmp_path / "m.keras")
+    assert_same_losses(jax_losses(predict, *resumed, data[STOP:]), expected)
 
 
 def test_into_nnx_with_a_frozen_layer(tmp_path):

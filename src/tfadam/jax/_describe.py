@@ -58,12 +58,12 @@ def _place(path: tuple[str, ...]) -> Place:
 
 
 def _steps(name: str) -> Position:
-    """flax numbers the layers of a compact module as they are made. Other numbers are the user's own."""
+    """Only a Sequential's numbers prove an order. Others follow creation: in Dense()(Dense()(x)), Dense_0 runs last."""
     part = order.attention_part(name)
     if part is not None:
         return ("attention", part)
-    is_made_by_flax = re.fullmatch(r"([A-Z]\w*|layers)_\d+", name)
-    return order.from_names([name], number=int if is_made_by_flax else order.Assumed)
+    is_in_a_sequential = re.fullmatch(r"layers_\d+", name)
+    return order.from_names([name], number=int if is_in_a_sequential else order.Assumed)
 
 
 def _cell(place: Place, members: Mapping[str, Variable]) -> Layer | None:
