@@ -37,14 +37,14 @@ logits = tf.matmul(pooled, tf.get_variable("output_weights", (4, 4)), transpose_
 loss = tf.reduce_mean((logits - fed_targets) ** 2)
 train = optimization.create_optimizer(loss, init_lr=0.01, num_train_steps=30, num_warmup_steps=12, use_tpu=False)
 
-# BERT's graph lets the increment of global_step race with the rate, unless its operations run one at a time.
-with tf.Session(config=tf.ConfigProto(inter_op_parallelism_threads=1)) as session:
+with tf.Session() as session:
     session.run(tf.global_variables_initializer())
     losses = []
     for step in range(2 * STOP):
         if step == STOP:
             tf.train.Saver().save(session, str(FOLDER / "model.ckpt"), write_meta_graph=False, write_state=False)
-        batch = {fed_words: words[step], fed_targets: targets[step]}
+        # BERT's graph lets the increment of global_step race with the rate, so the read of the count is fed.
+        batch = {fed_words: words[step], fed_targets: targets[step], "global_step/read:0": step}
         losses.append(session.run(loss, batch))
         session.run(train, batch)
 np.savez_compressed(str(FOLDER / "run"), words=words[STOP:], targets=targets[STOP:], losses=losses[STOP:])
