@@ -79,7 +79,10 @@ def in_turns(steps, rounds=15, turn=0.06):
         for _ in range(3):
             step()
     times = {name: [] for name in steps}
-    for _ in range(rounds):
+    deadline = time.perf_counter() + 10
+    for finished in range(rounds):
+        if finished >= 5 and time.perf_counter() > deadline:
+            break
         for name, step in steps.items():
             time.sleep(0.02)  # the previous contender's threads may still be spinning
             calls = []

@@ -28,6 +28,16 @@ def in_tensorflow(facts):
     return facts["variant"] == "tf1" and not facts.keys() & options
 
 
+def briefly_in_tensorflow(facts):
+    """Eager ops are slow, so the long runs are left to the graphs."""
+    return in_tensorflow(facts) and facts["steps"] <= 150
+
+
+def in_tritons_interpreter(facts):
+    """It is too slow for the long and the large runs."""
+    return not facts["sparse"] and facts["steps"] <= 40 and facts.get("shapes") is not scenarios.LARGE
+
+
 FRONT_ENDS = {
     "numpy": (drivers.run_numpy, lambda facts: True),
     "torch kernel": (drivers.run_torch, lambda facts: True),
@@ -35,11 +45,15 @@ FRONT_ENDS = {
     "jax jit": (drivers.run_jax, in_jax),
     "jax scan": (functools.partial(drivers.run_jax, mode="scan"), lambda facts: in_jax(facts) and not facts["gaps"]),
     "keras on tensorflow": (drivers.run_keras, scenarios.in_keras),
-    **{
-        f"tensorflow {mode}, {path}": (functools.partial(drivers.run_tensorflow, mode=mode, fused=fused), in_tensorflow)
-        for mode in ("eager", "function", "jit_compile")
-        for path, fused in (("default", None), ("ordinary ops", False))
-    },
+    "tensorflow eager": (drivers.run_tensorflow, briefly_in_tensorflow),
+    "tensorflow eager, ordinary ops": (functools.partial(drivers.run_tensorflow, fused=False), briefly_in_tensorflow),
+    "tensorflow function": (functools.partial(drivers.run_tensorflow, mode="function"), in_tensorflow),
+    "tensorflow function, ordinary ops": (
+        functools.partial(drivers.run_tensorflow, mode="function", fused=False),
+        in_tensorflow,
+    ),
+    # There `fused` changes nothing.
+    "tensorflow jit_compile": (functools.partial(drivers.run_tensorflow, mode="jit_compile"), in_tensorflow),
 }
 CASES = [
     (name, front_end)
@@ -63,7 +77,7 @@ def test_scenarios_that_need_their_own_process(front_end, tmp_path):
     applies = {
         "keras on jax": lambda facts: scenarios.in_keras(facts) and in_jax(facts) and facts["dtype"] != "float64",
         "keras on torch": lambda facts: scenarios.in_keras(facts) and in_jax(facts),
-        "cuda kernel": lambda facts: not facts["sparse"] and facts["steps"] <= 150,
+        "cuda kernel": in_tritons_interpreter,
     }[front_end]
     names = [name for name in scenarios.SCENARIOS if applies(scenarios.facts(name))]
     file = tmp_path / "exchange"

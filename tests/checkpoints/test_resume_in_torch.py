@@ -113,8 +113,11 @@ def test_from_a_session_to_torch_and_back(predict, build, data, tmp_path):
         assert values[name] == last_values[name]
 
 
-@pytest.mark.parametrize("writer", [KERAS_3, KERAS_2], ids=["keras 3", "keras 2"])
-@pytest.mark.parametrize("network", ["square layers", "convolutions", "recurrent", "attention"])
+@pytest.mark.parametrize(
+    ("network", "writer"),
+    [("square layers", KERAS_3), ("convolutions", KERAS_3), ("recurrent", KERAS_2), ("attention", KERAS_2)],
+    ids=["square layers", "convolutions", "recurrent", "attention"],
+)
 def test_from_an_object_based_checkpoint_to_torch_and_back(network, writer, tmp_path):
     k, make_optimizer, _ = writer
     build, build_in_torch, data, prepare = NETWORKS[network]

@@ -3,6 +3,7 @@
 import jax
 import keras
 import numpy as np
+import oracles
 import pytest
 import scenarios
 import tensorflow as tf
@@ -80,7 +81,9 @@ def test_the_legacy_decay_over_a_schedule_continues_in_every_front_end(tmp_path)
     expected, schedule = in_tensorflow(make()), problem.settings["learning_rate"]
     for run in drivers.run_numpy, drivers.run_torch, drivers.run_jax:
         assert_same_outcome(run(problem), expected, tolerance=2)
-    assert_same_outcome(in_tensorflow(tfadam.tensorflow.AdamOptimizer(schedule, epsilon=1e-7)), expected, tolerance=16)
+    by_tensorflow_1 = oracles.oracle(scenarios.problem(steps=6, tiny=False, learning_rate=schedule))
+    in_the_class = in_tensorflow(tfadam.tensorflow.AdamOptimizer(schedule))  # which has no other variant
+    assert_same_outcome(in_the_class, by_tensorflow_1._replace(state=in_the_class.state), tolerance=2)
     in_keras = tfadam.keras.Adam(schedule, variant="keras-legacy")
     assert (
         stored(keras, tfadam.keras.Adam.from_config(in_keras.get_config()), tmp_path / "m.keras").settings[

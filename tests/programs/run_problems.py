@@ -8,8 +8,12 @@ from tfadam._verify import drivers
 
 
 def run_interpreted_kernel(problem):
+    from triton.runtime.interpreter import InterpretedFunction
+
     from tfadam._backends.torch import dispatch
 
+    # A launch sets Triton's interpreter up. Doing so again for each call inside the kernel takes most of the time.
+    InterpretedFunction.__call__ = lambda function, *arguments, **keywords: function.rewrite()(*arguments, **keywords)
     dispatch.runs_triton = lambda tensor: True
     return drivers.run_torch(problem, fused=True)
 

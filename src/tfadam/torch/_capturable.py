@@ -74,7 +74,7 @@ class CapturedStep:
     ) -> None:
         """The compiler may pass copies of the tensors, so the groups are built again around them."""
         remaining_scalars = iter(scalars)
-        stand_ins = {
+        stand_ins: dict[int, Group] = {
             id(group): group
             | {key: next(remaining_scalars) for key in _KEYS_OF_TENSORS}
             | {"params": [], "param_names": []}
