@@ -43,7 +43,7 @@ class InTorch:
         return Outcome({name: param.numpy() for name, param in self.params.items()}, self.optimizer.export_state())
 
 
-@pytest.mark.parametrize("front_end", [pytest.param(InNumpy, marks=pytest.mark.quick), InTorch])
+@pytest.mark.parametrize("front_end", [InNumpy, InTorch])
 def test_ctrl_c_never_tears_a_step(front_end):
     interrupted, undisturbed = front_end(), front_end()
     interrupted.step()

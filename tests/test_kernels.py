@@ -103,7 +103,7 @@ def test_it_runs_with_nowhere_to_write_a_cache(tmp_path):
 def test_other_processors_run_and_keep_subnormals(tmp_path):
     code = """
     import numba, numpy as np, platform, tfadam
-    platform.machine = lambda: "aarch64"
+    platform.machine = lambda: "ppc64le"
     optimizer = tfadam.Adam([np.ones(1, np.float32)])
     optimizer.step([np.float32([1e-19])])
     print(0 < optimizer.export_state().v["0"][0] < np.finfo("f").tiny)
@@ -147,7 +147,8 @@ def test_float16_on_a_processor_without_instructions_for_it():
         w, wide = every.copy(), every.astype(np.float32)
         tfadam.Adam([w], rate, weight_decay=decay, variant="keras").step([np.zeros_like(w)])
         with np.errstate(all="ignore"):
-            expected = wide - wide * np.float32(decay) * np.float32(rate) - np.float32(0) * np.float32(rate)
+            decayed = wide - wide * np.float32(decay) * np.float32(rate) if decay else wide
+            expected = decayed - np.float32(0) * np.float32(rate)
             assert_same_bits(w, expected.astype(np.float16))
     """
     python(code=code, NUMBA_CPU_NAME="generic")

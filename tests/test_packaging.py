@@ -34,3 +34,31 @@ def test_pickles_of_format_1_still_open():
     in_numpy.step([np.ones(1, "f")])
     in_torch.step()
     assert in_numpy.export_state().step == in_torch.export_state().step == 2
+
+
+USERS_PROGRAM = """
+import numpy as np
+import torch
+
+import tfadam
+
+reveal_type(tfadam.checkpoint.read("model").optimizers[0].unsupported)
+reveal_type(tfadam.torch.Adam([torch.ones(1)]).export_state())
+reveal_type(tfadam.jax.adam(0.1, variant="keras").export_state)
+reveal_type(tfadam.keras.Adam().export_state())
+reveal_type(tfadam.__version__)
+tfadam.Adam([np.ones(1)], variant="kears")
+tfadam.torch.Adam([torch.ones(1)], variant="kears")
+"""
+
+
+def test_mypy_knows_every_module_and_rejects_a_misspelled_variant(tmp_path):
+    from mypy import api
+
+    (tmp_path / "program.py").write_text(USERS_PROGRAM)
+    report, _, _ = api.run(["--config-file", str(ROOT / "pyproject.toml"), str(tmp_path / "program.py")])
+    lines = [line for line in report.splitlines() if "program.py" in line]
+    assert [line.count('"variant"') for line in lines if "error" in line] == [1, 1]
+    revealed = [line for line in lines if "Revealed" in line]
+    assert len(revealed) == 5
+    assert not any(line.endswith('"Any"') for line in revealed)
