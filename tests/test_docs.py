@@ -4,12 +4,16 @@ import doctest
 import importlib
 import inspect
 import re
+import shlex
+import shutil
 
 import nbclient
 import nbformat
 import pytest
 import tensorflow  # noqa: F401  (it must be loaded before its devices are set up)
 from support import ROOT
+
+from tfadam._cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = ["tfadam", *(f"tfadam.{name}" for name in ("torch", "jax", "keras", "tensorflow", "checkpoint"))]
@@ -19,8 +23,22 @@ PUBLIC = ["tfadam", *(f"tfadam.{name}" for name in ("torch", "jax", "keras", "te
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), page.name, "exec"), {})
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "\ntfadam " in page.read_text()], ids=lambda page: page.name
+)
+def test_the_commands_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    lines = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).splitlines()
+    for line in lines:
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "tfadam" and arguments != ["verify"]:  # test_verify.py runs that
+            assert main(arguments) == (1 if arguments[0] == "diff" else 0), line
 
 
 @pytest.mark.parametrize(
@@ -34,9 +52,12 @@ def test_docstring_examples(module):
 
 def test_links():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / target).exists()
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists()
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.M)
+                assert anchor.replace("-", " ") in headings
 
 
 @pytest.mark.parametrize("name", PUBLIC)
