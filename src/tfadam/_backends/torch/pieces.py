@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tfadam._backends.torch import tensors
 from tfadam._cuts import cuts
 from tfadam._rule import VariableState
 
@@ -25,8 +26,7 @@ def batches(
     batch: list[Piece] = []
     elements = 0
     for position, (state, gradient) in enumerate(zip(states, gradients)):
-        for index in cuts(gradient.shape, most_elements):
-            piece = Piece(position, part(state, index), gradient[index]) if index else Piece(position, state, gradient)
+        for piece in _cut(Piece(position, state, gradient), most_elements):
             if elements + piece.gradient.numel() > most_elements:
                 yield batch
                 batch = []
@@ -34,6 +34,18 @@ def batches(
             batch.append(piece)
             elements += piece.gradient.numel()
     yield batch
+
+
+def _cut(whole: Piece, most_elements: int) -> Iterator[Piece]:
+    """Cuts in the order of the weights' memory, since fused kernels refuse a piece that has gaps."""
+    if whole.gradient.numel() <= most_elements:
+        yield whole
+        return
+    axes = tensors.axes_in_memory_order(whole.state.w)
+    state = whole.state.map(lambda tensor: tensor.permute(axes))
+    gradient = whole.gradient.permute(axes)
+    for index in cuts(gradient.shape, most_elements):
+        yield Piece(whole.position, part(state, index), gradient[index])
 
 
 def part(state: VariableState[Tensor], index: tuple[slice, ...]) -> VariableState[Tensor]:

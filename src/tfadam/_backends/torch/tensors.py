@@ -53,8 +53,21 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def span(tensor: Tensor) -> memory.Span:
+    """Returns where the tensor lies. Two spans overlap only if their tensors may share memory."""
     size = tensor.element_size()
-    return memory.span_of(address(tensor), tensor.shape, [stride * size for stride in tensor.stride()], size)
+    if has_real_address(tensor):
+        start = address(tensor)
+    else:  # each storage gets a range of numbers that no other can reach
+        start = (tensor.untyped_storage().data_ptr() << 64) + int(tensor.storage_offset()) * size
+    return memory.span_of(start, tensor.shape, [stride * size for stride in tensor.stride()], size)
+
+
+def has_real_address(tensor: Tensor) -> bool:
+    """Whether `data_ptr` points at the data. On MPS it points at a small object that stands for the buffer.
+
+    Where it does, storages alone would not tell: two of them can wrap the same NumPy or DLPack memory.
+    """
+    return tensor.device.type in ("cpu", "cuda", "xpu")
 
 
 def has_lost_its_memory(tensor: Tensor) -> bool:
@@ -67,10 +80,12 @@ def has_lost_its_memory(tensor: Tensor) -> bool:
 
 def is_compact(tensor: Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order of the axes."""
-    if tensor.is_contiguous():
-        return True
-    outermost_first = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-    return tensor.permute(outermost_first).is_contiguous()
+    return tensor.is_contiguous() or tensor.permute(axes_in_memory_order(tensor)).is_contiguous()
+
+
+def axes_in_memory_order(tensor: Tensor) -> list[int]:
+    """Returns the axes from the longest stride to the shortest."""
+    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
 
 
 def have_same_order(first: Tensor, second: Tensor) -> bool:
