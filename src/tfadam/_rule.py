@@ -5,7 +5,7 @@ is one rounding, so every bracket is part of the result: do not regroup.
 """
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from typing_extensions import NamedTuple
@@ -44,6 +44,10 @@ class Options(NamedTuple):
     clips_by_value: bool = False
     scales_gradient: bool = False  # for norm clipping, and for torch's `maximize`
     has_gradient: bool = True  # False for the rows that a sparse gradient leaves out
+
+    def uses_only(self, known: Iterable[str]) -> bool:
+        """Whether every other option has its default. A kernel that restates the rule must ask this first."""
+        return self == Options(**{name: getattr(self, name) for name in known})
 
 
 class Coefficients(NamedTuple):

@@ -1,6 +1,7 @@
 """`compile` reads the kernel's PTX; a device name compares it there with the CPU kernel."""
 
 import itertools
+import json
 import re
 import sys
 
@@ -23,9 +24,11 @@ FORBIDDEN = re.compile(r"\b(fma|mad)\.\S*f(32|64)|\.approx|div\.full|\b(add|sub|
 
 def ptx(settings, dtype, **options):
     number = "*fp64" if dtype == torch.float64 else "*fp32"
-    fixed = triton_batch.specialisation(settings.options(), dtype, dtype, rows=148, is_aligned=True)
-    signature = {"table": "*i64", "row_count": "i32", "scalars": number, "scales": number, "FIXED": "constexpr"}
-    source = triton.compiler.ASTSource(triton_kernel.kernel, signature, {"FIXED": fixed})
+    fixed = triton_batch.constants(settings.options(), dtype, dtype, rows=148, is_aligned=True)
+    signature = {"table": "*i64", "row_count": "i32", "scalars": number, "scales": number}
+    # What Triton does with the constants whenever a compile hook is set, as profilers and torch.compile set one.
+    json.dumps([value for value in fixed.values() if not isinstance(value, triton.language.dtype)])
+    source = triton.compiler.ASTSource(triton_kernel.kernel, signature | dict.fromkeys(fixed, "constexpr"), fixed)
     return triton.compile(source, GPUTarget("cuda", 90, 32), triton_kernel.COMPILER_OPTIONS | options).asm["ptx"]
 
 
@@ -42,6 +45,8 @@ def compiles():
 
 def agrees_with_the_cpu(device):
     dispatch.runs_triton = lambda tensor: True
+    compiled = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details)
     shapes = {str(n): (n,) for n in (1, 1024, 0, 2500, 1023)}
     problems = [scenarios.problem(shapes, dtype, steps=4) for dtype in ("float32", np.float16, ml_dtypes.bfloat16)]
     # Products on either side of the smallest normal number, and every kind of bit pattern.
@@ -51,6 +56,7 @@ def agrees_with_the_cpu(device):
     problems.append(Problem({"w": w}, [{"w": g} for g in gradients], {"amsgrad": True, "weight_decay": 0.1}))
     for problem in problems:
         assert_same_outcome(run_torch(problem, device, fused=True), run_numpy(problem))
+    assert compiled or device == "cpu"  # the interpreter compiles nothing
 
 
 if sys.argv[1] == "compile":

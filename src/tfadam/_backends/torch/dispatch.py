@@ -1,6 +1,7 @@
 """Sorting variables into tasks: each takes the fastest way that its device and its memory allow."""
 
 import enum
+import functools
 import importlib.util
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -9,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from tfadam._backends.torch import arithmetic, compat, fused, operations, tensors
+from tfadam._backends.torch import arithmetic, compat, fused, operations, tensors, trial
 from tfadam._clock import Clock
 from tfadam._cpu import memory
 from tfadam._cpu.dense import ContiguousBatch, StridedVariable
@@ -175,9 +176,9 @@ def _choose(variable: _Variable, path: Path) -> _MakeWork:
     # A batch for a kernel holds only addresses, which would not keep a copy alive.
     is_addressable = not is_sparse and variable.is_contiguous() and not variable.gradient_is_a_copy
     if path is Path.TRITON and is_addressable and runs_triton(w):
-        return _triton_batch
+        return _triton_batch if _may_use_triton(w.device) else _dense_operations
     if is_addressable and runs_fused_adam(w):
-        return _fused_batch
+        return _fused_batch if _may_use_fused_adam(w.device) else _dense_operations
     if w.is_cpu:
         if is_sparse:
             return _cpu_sparse
@@ -191,6 +192,28 @@ def runs_triton(tensor: Tensor) -> bool:
 
 def runs_fused_adam(tensor: Tensor) -> bool:
     return tensor.device.type in compat.FUSED_ADAM_DEVICES
+
+
+def _may_use_fused_adam(device: torch.device) -> bool:
+    return not trial.is_postponed(fused.FusedBatch, device) and trial.fault_of(fused.FusedBatch, device) is None
+
+
+def _may_use_triton(device: torch.device) -> bool:
+    """False only while the trial is postponed. The user asked for this kernel, so its failure is an error."""
+    if trial.is_postponed(_triton_kernel(), device):
+        return False
+    if fault := trial.fault_of(_triton_kernel(), device):
+        raise RuntimeError(
+            f"fused=True needs the Triton kernel, which failed its trial step on {device}: {fault}. "
+            "Leave fused unset. Nothing was updated."
+        )
+    return True
+
+
+def try_before_capture(tensor: Tensor) -> None:
+    """Takes the default kernel's trial step now. A graph that is captured before it holds the slow operations."""
+    if runs_fused_adam(tensor):
+        _may_use_fused_adam(tensor.device)
 
 
 def _cpu_batch(variables: list[_Variable]) -> Work:
@@ -232,11 +255,16 @@ def _sparse_operations(variables: list[_Variable]) -> Work:
 
 
 def _triton_batch(variables: list[_Variable]) -> Work:
+    return _triton_kernel()([each.state for each in variables], [each.gradient for each in variables])
+
+
+@functools.cache
+def _triton_kernel() -> Callable[[list[VariableState[Tensor]], list[Tensor]], Work]:
     if importlib.util.find_spec("triton") is None:
         raise ImportError("fused=True on CUDA needs Triton. Install triton, or leave fused unset.")
     from tfadam._backends.torch import triton_batch
 
-    return triton_batch.TritonBatch([each.state for each in variables], [each.gradient for each in variables])
+    return triton_batch.TritonBatch
 
 
 class _Empty(NamedTuple):

@@ -11,6 +11,7 @@ from tfadam._rule import Coefficients, Decay, Number, Options, VariableState
 from tfadam._settings import Settings
 
 _TEMPORARY_BYTES = 250_000_000
+_KNOWN_OPTIONS = ("average", "decay", "amsgrad", "clips_by_value", "scales_gradient")
 
 
 class FusedBatch(NamedTuple):
@@ -68,10 +69,8 @@ def _step_widened(batch: list[pieces.Piece], options: Options, scalars: Coeffici
 
 
 def _can_express(options: Options, scalars: Coefficients) -> bool:
-    """Any option that is not named here, such as Nesterov momentum, must be off."""
-    known = ("average", "decay", "amsgrad", "clips_by_value", "scales_gradient")
     has_float64_tensor = isinstance(scalars.step_size, Tensor) and scalars.step_size.dtype == torch.float64
-    return options == Options(**{name: getattr(options, name) for name in known}) and not has_float64_tensor
+    return options.uses_only(_KNOWN_OPTIONS) and not has_float64_tensor
 
 
 def _temporaries(options: Options) -> int:

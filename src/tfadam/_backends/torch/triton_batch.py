@@ -1,6 +1,5 @@
 """Launching the Triton kernel: its table of addresses, and its scalars."""
 
-import dataclasses
 import functools
 from collections import deque
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tfadam._backends.torch import arithmetic, operations, triton_kernel
+from tfadam._backends.torch import arithmetic, operations, trial, triton_kernel
 from tfadam._backends.torch.tensors import address
 from tfadam._backends.torch.triton_kernel import BLOCK_SIZE, Specialisation
 from tfadam._clock import Clock
@@ -25,22 +24,21 @@ _ELEMENT_TYPES = {
     torch.float16: tl.float16,
     torch.bfloat16: tl.uint16,
 }
-_KNOWN_OPTIONS = [field.name for field in dataclasses.fields(Specialisation) if field.name in Options._fields]
+_KNOWN_OPTIONS = [name for name in Specialisation._fields if name in Options._fields]
 
 
-def specialisation(
+def constants(
     options: Options, weight: torch.dtype, gradient: torch.dtype, rows: int, is_aligned: bool
-) -> Specialisation:
-    known = {name: getattr(options, name) for name in _KNOWN_OPTIONS}
-    if options != Options(**known):
+) -> dict[str, object]:
+    """Returns the kernel's compile-time arguments."""
+    if not options.uses_only(_KNOWN_OPTIONS):
         raise ValueError(f"the Triton kernel does not implement {options}. Leave fused unset.")
-    return Specialisation(
-        weight_type=_ELEMENT_TYPES[weight],
-        gradient_type=_ELEMENT_TYPES[gradient],
-        is_aligned=is_aligned,
-        search_depth=rows.bit_length(),
-        **known,
-    )
+    known = {name: getattr(options, name) for name in _KNOWN_OPTIONS}
+    return {
+        "W_TYPE": _ELEMENT_TYPES[weight],
+        "G_TYPE": _ELEMENT_TYPES[gradient],
+        "FIXED": Specialisation(is_aligned=is_aligned, search_depth=rows.bit_length(), **known),
+    }
 
 
 class _Table:
@@ -88,7 +86,7 @@ class TritonBatch:
     def apply(self, settings: Settings, clock: Clock, scale: Number) -> None:
         first = self._states[0]
         count = len(self._states)
-        if first.w.is_cuda and torch.cuda.is_current_stream_capturing():  # a graph would replay this step's uploads
+        if trial.is_capturing(first.w.device):  # a graph would replay this step's uploads
             operations.DenseBatch(self._states, self._gradients).apply(settings, clock, scale)
             return
         with torch.cuda.device_of(first.m):
@@ -98,11 +96,11 @@ class TritonBatch:
                 scales = scale.to(first.m).expand(count).contiguous()
             else:
                 scales = first.m.new_full((count,), scale)
-            fixed = specialisation(
+            fixed = constants(
                 settings.options(), first.w.dtype, self._gradients[0].dtype, count, self._table.is_aligned
             )
             launch = triton_kernel.kernel[(self._table.block_count,)]
-            launch(table, count, scalars, scales, FIXED=fixed, **triton_kernel.COMPILER_OPTIONS)
+            launch(table, count, scalars, scales, **fixed, **triton_kernel.COMPILER_OPTIONS)
 
 
 def _on_device(scalars: Coefficients, like: Tensor) -> Tensor:

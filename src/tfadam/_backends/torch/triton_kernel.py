@@ -4,7 +4,7 @@ Every operation is IEEE-rounded and unfused, and subnormals are flushed by hand,
 flushes them for TensorFlow. Keep the order of operations that of `_rule.update`.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import triton
@@ -20,12 +20,9 @@ _FIELDS = ("first_block", "length", "w", "m", "v", "vhat", "gradient")
 ROW = np.dtype([(field, np.int64) for field in _FIELDS])
 
 
-@dataclass(frozen=True)
-class Specialisation:
-    """All that is fixed when the kernel is compiled."""
+class Specialisation(NamedTuple):
+    """All that is fixed when the kernel is compiled, but for the dtypes. Triton's hooks write it as JSON."""
 
-    weight_type: tl.dtype
-    gradient_type: tl.dtype
     is_aligned: bool  # every address is a multiple of 16, which allows 128-bit loads and stores
     search_depth: int  # how many bisections find a row in the table
     # These are the fields of `Options` that the kernel knows.
@@ -149,14 +146,14 @@ def _store(pointers, x, mask):
 
 
 @triton.jit
-def _update_block(row, scalars, scale, offsets, mask, FIXED: tl.constexpr):
+def _update_block(row, scalars, scale, offsets, mask, W_TYPE: tl.constexpr, G_TYPE: tl.constexpr, FIXED: tl.constexpr):
     step_size = tl.load(scalars + _STEP_SIZE)
     beta1 = tl.load(scalars + _BETA1)
     one_minus_beta1 = tl.load(scalars + _ONE_MINUS_BETA1)
-    w_pointers = _pointer(row + _W, FIXED.weight_type, FIXED) + offsets
+    w_pointers = _pointer(row + _W, W_TYPE, FIXED) + offsets
     m_pointers = _pointer(row + _M, step_size.dtype, FIXED) + offsets
     v_pointers = _pointer(row + _V, step_size.dtype, FIXED) + offsets
-    g = _load(_pointer(row + _GRADIENT, FIXED.gradient_type, FIXED) + offsets, mask)
+    g = _load(_pointer(row + _GRADIENT, G_TYPE, FIXED) + offsets, mask)
     w = _load(w_pointers, mask)
     m = _load(m_pointers, mask)
     v = _load(v_pointers, mask)
@@ -193,7 +190,7 @@ def _update_block(row, scalars, scale, offsets, mask, FIXED: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def kernel(table, row_count, scalars, scales, FIXED: tl.constexpr):
+def kernel(table, row_count, scalars, scales, W_TYPE: tl.constexpr, G_TYPE: tl.constexpr, FIXED: tl.constexpr):
     """Each program updates one block of one variable. `scales` has a factor for each variable's gradient."""
     block = tl.program_id(0)
     variable = 0
@@ -206,6 +203,6 @@ def kernel(table, row_count, scalars, scales, FIXED: tl.constexpr):
     length = tl.load(row + _LENGTH)
     offsets = start + tl.arange(0, _BLOCK_SIZE)
     if start + _BLOCK_SIZE <= length:  # without a mask, accesses are vectorised
-        _update_block(row, scalars, scales + variable, offsets, None, FIXED)
+        _update_block(row, scalars, scales + variable, offsets, None, W_TYPE, G_TYPE, FIXED)
     else:
-        _update_block(row, scalars, scales + variable, offsets, offsets < length, FIXED)
+        _update_block(row, scalars, scales + variable, offsets, offsets < length, W_TYPE, G_TYPE, FIXED)
