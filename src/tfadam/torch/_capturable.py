@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from tfadam import _interrupts
+from tfadam._backends.torch import dispatch
 from tfadam._clock import Clock
+from tfadam._settings import Settings
 from tfadam.torch import _clocks, _groups, _moments
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
@@ -22,22 +24,45 @@ _KEYS_OF_TENSORS = (*Clock._fields, "lr")
 _numbers = itertools.count()
 
 
-def prepare(group: Group, state: MutableMapping[Tensor, ParameterState], members: Sequence[_groups.Member]) -> None:
-    """Make every tensor now: a compiled step cannot add state, and a captured one must find it in its place."""
-    device = group["params"][0].device if group["params"] else torch.device("cpu")
-    if not isinstance(group["step"], Tensor):
-        _clocks.move_into_tensors(group, device)
-    if not isinstance(group["lr"], Tensor):
-        settings = _groups.settings_of(group)
-        is_rounded = "learning_rate" in settings.traits.rounded_to_float32 and type(settings.learning_rate) in (
-            int,
-            float,
-        )
-        dtype = torch.float32 if is_rounded or device.type != "cpu" else torch.float64
-        group["lr"] = torch.tensor(settings.learning_rate, dtype=dtype, device=device)
-    for member in members:
-        if member.group is group and (member.param.requires_grad or member.param.grad is not None):
-            _moments.ensure(state[member.param], member.name, member.param, group["amsgrad"])
+def prepare(groups: Sequence[Group], state: MutableMapping[Tensor, ParameterState]) -> None:
+    """Makes every tensor now: a compiled step cannot add state, and a captured one must find it in its place."""
+    for group in groups:
+        device = _device_of(group, groups)
+        if not isinstance(group["step"], Tensor):
+            _clocks.move_into_tensors(group, device)
+        if not isinstance(group["lr"], Tensor):
+            group["lr"] = _rate_as_tensor(_groups.settings_of(group), device)
+        for key in Clock._fields:
+            group[key] = group[key].to(device)
+        if group["lr"].is_cpu and device.type != "cpu":
+            # In place, since the user or a schedule may hold this tensor, and write later rates to it.
+            dtype = torch.float32 if device.type == "mps" else group["lr"].dtype
+            torch.utils.swap_tensors(group["lr"], group["lr"].to(device, dtype))
+        dispatch.try_before_capture(group["step"])
+    for name, param, group in _groups.members(groups):
+        if param.requires_grad or param.grad is not None:
+            _moments.ensure(state[param], name, param, group["amsgrad"])
+
+
+def follow_the_model(groups: Sequence[Group], state: MutableMapping[Tensor, ParameterState]) -> None:
+    """Moves the clocks and rates to where the parameters are now, which a model's `to` may have changed."""
+    if any(group["step"].device != _device_of(group, groups) for group in groups) and not _is_capturing():
+        prepare(groups, state)
+
+
+def _device_of(group: Group, groups: Sequence[Group]) -> torch.device:
+    """Returns the device for a group's clock. An empty group counts steps too, so it joins the others."""
+    for candidate in (group, *groups):
+        if candidate["params"]:
+            return candidate["params"][0].device
+    return torch.device("cpu")
+
+
+def _rate_as_tensor(settings: Settings, device: torch.device) -> Tensor:
+    is_python_number = type(settings.learning_rate) in (int, float)
+    is_rounded = is_python_number and "learning_rate" in settings.traits.rounded_to_float32
+    dtype = torch.float32 if is_rounded or device.type != "cpu" else torch.float64
+    return torch.tensor(settings.learning_rate, dtype=dtype, device=device)
 
 
 class CapturedStep:
@@ -98,6 +123,7 @@ class CapturedStep:
                     given[param][key].copy_(moment)
 
     def run(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
+        _refuse_capture_of_host_scalars(groups)
         schedules = [self._schedules.in_charge_of(group) for group in self._groups]
         updates = self._stepper.gather(groups, state)
         with _interrupts.Deferred():
@@ -117,8 +143,21 @@ def _step(
     _steps[number].run_on(positions, updated, gradients, scalars)
 
 
+def _is_capturing() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+
+
+def _refuse_capture_of_host_scalars(groups: Sequence[Group]) -> None:
+    scalars = [group[key] for group in groups for key in ("step", "lr")]
+    if any(isinstance(scalar, Tensor) and scalar.is_cpu for scalar in scalars) and _is_capturing():
+        raise RuntimeError(
+            "a CUDA graph would replay one step size for ever, since the clock or the rate is still on the CPU. "
+            "Build the optimizer after moving the model, or take one ordinary step before the capture."
+        )
+
+
 def refuse_graph_capture() -> None:
-    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+    if _is_capturing():
         raise RuntimeError(
             "a CUDA graph would replay one step size for ever, since the clock is on the host. Pass capturable=True."
         )

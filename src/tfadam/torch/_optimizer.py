@@ -95,9 +95,8 @@ class Adam(torch.optim.Optimizer):
         """After anything but a step has changed the groups, their clocks or the moments."""
         self._schedules.show_next(self.param_groups)
         if self._is_capturable:
-            members = _groups.members(self.param_groups)
+            _capturable.prepare(self.param_groups, self.state)
             for group in self.param_groups:
-                _capturable.prepare(group, self.state, members)
                 self._schedules.follow_into_tensor(group)
             self._captured = self._captured or CapturedStep(self.param_groups, self._stepper, self._schedules)
         self._had_state = any(self.state.values())
@@ -155,6 +154,7 @@ class Adam(torch.optim.Optimizer):
             return
         self._notice_cleared_state()
         if self._captured is not None:
+            _capturable.follow_the_model(groups, self.state)
             self._captured.run(groups, self.state)
             return
         _capturable.refuse_graph_capture()
