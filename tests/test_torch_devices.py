@@ -2,6 +2,7 @@
 
 import sys
 
+import devices
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ import torch
 from support import ROOT, assert_same_bits, assert_same_outcome
 from torch.optim import lr_scheduler
 
-from tfadam._backends.torch import dispatch, fused, operations
+from tfadam._backends.torch import dispatch, fused, operations, tensors, trial
+from tfadam._ulp import ROUNDING, ulps
+from tfadam._verify import machine
 from tfadam._verify.drivers import run_numpy, run_torch
-from tfadam._verify.machine import ROUNDING_ON_A_DEVICE
-from tfadam._verify.problems import Outcome
+from tfadam._verify.problems import Outcome, Problem, recorded_names, recording
 from tfadam.torch import Adam
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -48,28 +50,121 @@ def test_temporaries_of_a_sparse_table_stay_small():
 
 @pytest.fixture
 def as_on_a_device(monkeypatch):
+    """Sends CPU tensors the way of an accelerator's. It lists the kernel's calls, of which the trial is the first."""
     calls = []
-    kernel = torch._fused_adam_
     monkeypatch.setattr(dispatch, "runs_fused_adam", lambda tensor: True)
+    monkeypatch.setattr(trial, "_faults", {})
     monkeypatch.setattr(
-        torch, "_fused_adam_", lambda *arguments, **options: calls.append(kernel(*arguments, **options))
+        torch, "_fused_adam_", lambda *tensors, **options: calls.append(devices.fused_adam(*tensors, **options))
     )
     return calls
 
 
-def is_comparable(facts):
-    """With no epsilon, subnormal moments decide, and the kernel does not flush them."""
-    return not facts["sparse"] and facts["steps"] <= 300 and (facts.get("epsilon") != 0 or facts["variant"] != "tf1")
+@pytest.mark.parametrize("name", [name for name in devices.SCENARIOS if not scenarios.facts(name)["sparse"]])
+def test_the_default_path_of_a_device_computes_each_scenario(name, as_on_a_device):
+    problem, _ = scenarios.load(name)
+    devices.check(name, run_torch(problem), rounds_betas=True)
+    assert (len(as_on_a_device) > 1) != problem.settings.get("nesterov", False)
 
 
-@pytest.mark.parametrize("name", [name for name in scenarios.SCENARIOS if is_comparable(scenarios.facts(name))])
-def test_torchs_fused_kernel_computes_each_scenario(name, as_on_a_device):
-    problem, expected = scenarios.load(name)
-    ours = run_torch(problem)
-    assert bool(as_on_a_device) != problem.settings.get("nesterov", False)
-    for key, start in problem.weights.items():
-        moved = np.linalg.norm(expected.weights[key] - start)
-        assert np.linalg.norm(ours.weights[key] - expected.weights[key]) <= 2e-5 * moved
+@pytest.mark.parametrize(
+    ("variant", "beta2", "bias"), [("tf1", 0.999, 0), ("keras", 0.999, 216), ("bert", 0.9999, 2784)]
+)
+def test_the_bias_of_float32_betas_is_as_the_manual_states(variant, beta2, bias, as_on_a_device):
+    gradients = [{"w": np.linspace(1, 2, 1000, dtype="f")}]
+    problem = Problem({"w": np.zeros(1000, "f")}, gradients, {"variant": variant, "beta2": beta2})
+    assert round(machine.bias_of_rounded_betas(problem)) == bias
+    assert 0.9 * bias <= ulps(run_torch(problem).state.v["w"], run_numpy(problem).state.v["w"]) <= bias + 2
+
+
+def test_verify_allows_that_bias_and_no_more(as_on_a_device):
+    def broken_promises(**front_end):
+        device = machine.FrontEnd("device", run_torch, promises_bits=False, **front_end)
+        return [name for name in recorded_names() if not machine.check(device, recording(name)).keeps_promise]
+
+    assert broken_promises(rounds_betas=True) == []
+    assert "keras" in broken_promises()
+
+
+@pytest.mark.parametrize("options", [{}, {"global_clipnorm": 1.0}, {"clipvalue": 0.5, "amsgrad": True}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("axes", [(1, 0, 2), (2, 1, 0), (2, 0, 1)])
+def test_large_weights_are_cut_in_the_order_of_their_memory(axes, dtype, options, as_on_a_device, monkeypatch):
+    def stepped():
+        torch.manual_seed(0)
+        w = torch.randn(7, 30, 11).to(dtype).permute(axes)
+        w.grad = torch.randn_like(w)
+        Adam([w], 0.1, variant="keras", weight_decay=0.1, **options).step()
+        return w
+
+    whole = stepped()
+    monkeypatch.setattr(fused, "_TEMPORARY_BYTES", 800)
+    assert torch.equal(stepped(), whole)
+
+
+def test_addresses_of_buffer_objects_do_not_look_like_shared_memory(as_on_a_device, monkeypatch):
+    """As on MPS, where the objects of two large buffers may lie a few bytes apart."""
+    params = [torch.ones(100_000) for _ in range(3)]
+    objects = {}
+    real_address = torch.UntypedStorage.data_ptr
+
+    def buffer_object(storage):
+        return objects.setdefault(real_address(storage), 64 * (len(objects) + 1))
+
+    monkeypatch.setattr(torch.UntypedStorage, "data_ptr", buffer_object)
+    monkeypatch.setattr(tensors, "address", lambda x: buffer_object(x.untyped_storage()) + 4 * x.storage_offset())
+    monkeypatch.setattr(tensors, "has_real_address", lambda tensor: False, raising=False)
+
+    def kernel_calls(params):
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer = Adam(params)
+        optimizer.step()
+        as_on_a_device.clear()
+        optimizer.step()
+        return len(as_on_a_device)
+
+    assert kernel_calls(params) == 1
+    assert kernel_calls([params[0][:500], params[0][500:]]) == 1
+    assert kernel_calls([params[0][:501], params[0][500:]]) == 2  # in turn, since they do share an element
+
+
+def with_its_own_correction(weights, gradients, ms, vs, vhats, steps, **options):
+    devices.fused_adam(weights, gradients, ms, vs, vhats, [torch.ones(())] * len(steps), **options)
+
+
+def with_another_signature(*tensors):
+    pass
+
+
+@pytest.mark.parametrize("kernel", [with_its_own_correction, with_another_signature, lambda *tensors, **options: None])
+def test_a_kernel_that_fails_its_trial_is_not_used(kernel, as_on_a_device, monkeypatch):
+    monkeypatch.setattr(torch, "_fused_adam_", kernel)
+    scenarios.check("tf1 amsgrad", run_torch(scenarios.load("tf1 amsgrad")[0]))
+
+
+def test_fused_true_raises_if_its_kernel_fails_the_trial(as_on_a_device, monkeypatch):
+    monkeypatch.setattr(torch, "_fused_adam_", with_its_own_correction)
+    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "_triton_kernel", lambda: fused.FusedBatch)
+    w = torch.ones(3)
+    w.grad = torch.ones(3)
+    optimizer = Adam([w], fused=True)
+    with pytest.raises(RuntimeError, match=r"trial step on cpu: it disagrees.*Leave fused unset"):
+        optimizer.step()
+    assert (w.tolist(), optimizer.export_state().step) == ([1, 1, 1], 0)
+
+
+def test_the_trial_runs_once_and_never_inside_a_capture(as_on_a_device, monkeypatch):
+    w = torch.ones(3)
+    w.grad = torch.ones(3)
+    with monkeypatch.context() as capture:
+        capture.setattr(trial, "is_capturing", lambda device: True)
+        Adam([w]).step()
+    assert len(as_on_a_device) == 0
+    Adam([w]).step()
+    Adam([w]).step()
+    assert len(as_on_a_device) == 3
 
 
 @pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16])
@@ -81,7 +176,8 @@ def test_small_pieces_change_nothing(dtype, clipping, as_on_a_device, monkeypatc
     monkeypatch.setattr(operations, "_BATCH_BYTES", 32)
     assert_same_outcome(run_torch(problem), whole, tolerance=2)
     assert_same_outcome(run_torch(problem, fused=False), exact, tolerance=2)
-    assert_same_outcome(whole._replace(weights={}), run_numpy(problem)._replace(weights={}), ROUNDING_ON_A_DEVICE)
+    tolerance = ROUNDING + machine.bias_of_rounded_betas(problem)
+    assert_same_outcome(whole._replace(weights={}), run_numpy(problem)._replace(weights={}), tolerance)
 
 
 def test_gradients_stay_as_they_are(as_on_a_device):
@@ -158,3 +254,20 @@ def test_graph_capture_is_refused_without_capturable(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="capturable=True"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("lr", [0.1, halving, torch.tensor(0.1)])
+def test_a_capturable_clock_follows_a_model_that_moves(lr, monkeypatch):
+    w = torch.ones(3, requires_grad=True)
+    optimizer = Adam([{"params": [w]}, {"params": []}], lr, capturable=True)
+    rate = optimizer.param_groups[0]["lr"]
+    torch.utils.swap_tensors(w, torch.ones(3, device="meta", requires_grad=True))
+    w.grad = torch.ones_like(w)
+    with monkeypatch.context() as capture:
+        capture.setattr(torch.cuda, "is_available", lambda: True)
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        with pytest.raises(RuntimeError, match="one ordinary step before the capture"):
+            optimizer.step()
+    optimizer.step()
+    assert all(group[key].is_meta for group in optimizer.param_groups for key in ("step", "beta2_power", "lr"))
+    assert optimizer.param_groups[0]["lr"] is rate

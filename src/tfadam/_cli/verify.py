@@ -28,7 +28,9 @@ def _run(arguments: argparse.Namespace) -> None:
     print("\nWeights, moments and powers after 40 steps. A dash: it has no meaning there.")
     print(f"Distances are in ULP of the largest element; where only rounding is promised, {ROUNDING} pass.")
     if any(front_end.tolerance != ROUNDING for front_end in front_ends):
-        print(f"On an accelerator, whose pow and kernels round otherwise, {machine.ROUNDING_ON_A_DEVICE} pass.")
+        print(f"For TensorFlow and JAX on an accelerator, whose pow differs, {machine.ROUNDING_ON_A_DEVICE} pass.")
+    if any(front_end.rounds_betas for front_end in front_ends):
+        print("torch's kernel on an accelerator takes 1 - beta in float32, and may be off by that bias as well.")
     if broken:
         raise ValueError(f"{broken} promises are broken on this machine. Please report this table.")
     print("Every promise holds.")

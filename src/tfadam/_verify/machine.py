@@ -8,6 +8,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from tfadam._settings import Settings
 from tfadam._ulp import ROUNDING, scaled_ulps, ulps
 from tfadam._variants import BiasCorrection
 from tfadam._verify import drivers
@@ -15,8 +18,7 @@ from tfadam._verify.problems import Outcome, Problem, Recording
 
 _FLUSHES_AS_TENSORFLOW = platform.machine().lower() in ("x86_64", "amd64", "aarch64", "arm64")
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-# On a device, pow may be one ULP off, which 1 - beta ** t turns into hundreds in the first steps. torch's fused
-# kernel may also take 1 - beta in float32, which moves v by about 110 ULP.
+# TensorFlow and JAX take pow on the device. It may be one ULP off, which 1 - beta ** t turns into hundreds at first.
 ROUNDING_ON_A_DEVICE = 256
 
 
@@ -26,6 +28,7 @@ class FrontEnd(NamedTuple):
     promises_bits: bool = _IS_X86
     tolerance: float = ROUNDING  # where bits are not promised
     adds_one_update: bool = False  # so that decay and a step round once instead of twice
+    rounds_betas: bool = False  # to float32, before it takes 1 - beta
 
 
 class Result(NamedTuple):
@@ -68,9 +71,9 @@ def _torch_front_ends() -> Iterator[FrontEnd]:
     yield FrontEnd("torch ops", functools.partial(drivers.run_torch, fused=False))
     if torch.accelerator.is_available() and (device := torch.accelerator.current_accelerator()):
         run = functools.partial(drivers.run_torch, device=device.type)
-        yield FrontEnd(f"torch {device.type}", run, promises_bits=False, tolerance=ROUNDING_ON_A_DEVICE)
+        yield FrontEnd(f"torch {device.type}", run, promises_bits=False, rounds_betas=True)
         exact = functools.partial(run, fused=False)
-        yield FrontEnd(f"{device.type} ops", exact, promises_bits=False, tolerance=ROUNDING_ON_A_DEVICE)
+        yield FrontEnd(f"{device.type} ops", exact, promises_bits=False)
     if torch.cuda.is_available() and _is_installed("triton"):
         yield FrontEnd("Triton", _run_triton, promises_bits=True)
 
@@ -109,9 +112,20 @@ def check(front_end: FrontEnd, recorded: Recording) -> Result | None:
     theirs = recorded.outcome.arrays()
     is_identical = all(ulps(ours[name], theirs[name]) == 0 for name in theirs)
     distances = [scaled_ulps(ours[name], theirs[name]) for name in theirs]
-    is_close = all(distance <= front_end.tolerance for distance in distances)
+    tolerance = front_end.tolerance + (bias_of_rounded_betas(recorded.problem) if front_end.rounds_betas else 0)
+    is_close = all(distance <= tolerance for distance in distances)
     keeps_promise = is_identical or (is_close and not _promises_bits(front_end, recorded.problem))
     return Result(max(distances), is_identical, keeps_promise)
+
+
+def bias_of_rounded_betas(problem: Problem) -> float:
+    """Returns how many ULP the moments may be off if 1 - beta comes from a float32 beta, as in torch's GPU kernels."""
+    if problem.is_float64 or not problem.variant.one_minus_beta_in_float64:
+        return 0.0
+    settings = Settings.from_arguments(problem.settings)
+    betas = (float(settings.beta1), float(settings.beta2))
+    relative_bias = max(abs(beta - float(np.float32(beta))) / (1 - beta) for beta in betas)
+    return relative_bias / float(np.finfo(np.float32).epsneg)
 
 
 def _promises_bits(front_end: FrontEnd, problem: Problem) -> bool:
