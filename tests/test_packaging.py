@@ -36,6 +36,26 @@ def test_pickles_of_format_1_still_open():
     assert in_numpy.export_state().step == in_torch.export_state().step == 2
 
 
+def test_stored_schedules_of_format_1_still_open():
+    """Each kind of schedule, after 3 steps with gradients of 1. The pickle also has the weights 3 steps later."""
+    import torch
+
+    fixtures = ROOT / "tests/fixtures"
+    pickled, in_numpy, later, later_in_numpy = pickle.loads((fixtures / "pickles-schedules-1.pickle").read_bytes())
+    loaded = tfadam.torch.Adam([{"params": [group["params"][0].clone()]} for group in pickled.param_groups])
+    loaded.load_state_dict(torch.load(fixtures / "torch-schedules-1.pt", weights_only=True))
+    for optimizer in pickled, loaded:
+        weights = [group["params"][0] for group in optimizer.param_groups]
+        for w in weights:
+            w.grad = torch.ones(1)
+        for _ in range(3):
+            optimizer.step()
+        assert [w.item() for w in weights] == later
+    for _ in range(3):
+        in_numpy.step([np.ones(1, "f")])
+    assert in_numpy._params["0"].item() == later_in_numpy
+
+
 USERS_PROGRAM = """
 import numpy as np
 import torch
