@@ -57,7 +57,11 @@ def keeps_subnormals_harmless(facts):
     return facts.get("epsilon") != 0 or facts["variant"] != "tf1"
 
 
-SCENARIOS = [name for name in scenarios.SCENARIOS if keeps_subnormals_harmless(scenarios.facts(name))]
+SCENARIOS = [
+    name
+    for name in scenarios.SCENARIOS
+    if keeps_subnormals_harmless(scenarios.facts(name)) and not scenarios.is_lazy_in_vain(scenarios.facts(name))
+]
 
 
 def check(name, outcome, rounds_betas):

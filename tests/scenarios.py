@@ -133,6 +133,10 @@ def check(name, outcome, weight_tolerance=0):
     assert_same_outcome(outcome, expected, tolerance or weight_tolerance)
 
 
+def is_lazy_in_vain(facts):
+    return bool(facts.get("lazy")) and not facts["sparse"]
+
+
 def in_keras(facts):
     return not isinstance(facts["learning_rate"], np.float64)  # Keras's learning rate is a float32 variable
 

@@ -12,7 +12,7 @@ from tfadam._verify.drivers import run_torch
 from tfadam.torch import Adam
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-DENSE = [name for name in scenarios.SCENARIOS if not scenarios.facts(name)["sparse"]]
+DENSE = [name for name in scenarios.SCENARIOS if not any(map(scenarios.facts(name).get, ("sparse", "lazy")))]
 
 
 def test_it_compiles_for_sm_90_with_no_fused_or_approximate_arithmetic():

@@ -1,6 +1,7 @@
 """`tfadam.jax.adam` among optax's other parts."""
 
 import dataclasses
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from support import assert_same_bits, assert_same_outcome
 
 from tfadam._backends.jax import OPS
 from tfadam._verify.drivers import run_jax, run_numpy
-from tfadam.jax import adam
+from tfadam.jax import adam, adamw
 
 PROBLEM = scenarios.problem({"a": (8, 4), "b": (4,)}, steps=6, tiny=False)
 
@@ -60,11 +61,13 @@ def test_masks_and_injected_decay():
     assert_equals_tensorflow(train(optax.masked(adam(0.01), {"a": True, "b": False}))[0], "a")
     assert_equals_tensorflow(train(optax.inject_hyperparams(adam)(0.01, weight_decay=0.0))[0])
     mask = lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
-    params, _ = train(optax.inject_hyperparams(adam, static_args="mask")(0.01, weight_decay=0.1, mask=mask))
+    params, _ = train(
+        optax.inject_hyperparams(adam, static_args="mask")(0.01, weight_decay=0.1, mask=mask, variant="tf1")
+    )
     assert_equals_tensorflow(params, "b")
     assert np.abs(params["a"]).sum() < 0.6 * np.abs(PROBLEM.weights["a"]).sum()
     with pytest.raises(ValueError, match="needs the parameters"):
-        train(adam(0.01, weight_decay=0.1), pass_params=False)
+        train(adam(0.01, weight_decay=0.1, variant="tf1"), pass_params=False)
 
 
 def test_multi_steps_advances_once_for_each_update():
@@ -189,7 +192,23 @@ def test_an_imported_state_continues_an_injected_schedule():
 
 
 @pytest.mark.parametrize("wrap", [lambda make: make, optax.inject_hyperparams])
-def test_one_warning_where_the_decay_exceeds_the_rate(wrap):
-    with pytest.warns(UserWarning, match='weight_decay.*variant="keras"') as caught:
+def test_a_decay_needs_a_variant(wrap):
+    with pytest.raises(ValueError, match=r'variant="keras".*variant="tf1"'):
         train(wrap(adam)(1e-3, weight_decay=0.01))
-    assert len(caught) == 1
+
+
+def test_an_injected_decay_that_starts_at_zero_needs_one_too():
+    optimizer = optax.inject_hyperparams(adam)(1e-3, weight_decay=lambda step: 0.01 * step)
+    w, update = jnp.ones(2), jax.jit(optimizer.update)
+    _, state = update(w, optimizer.init(w), w)
+    with pytest.raises(Exception, match="needs a variant"):  # JAX wraps the error of a callback
+        jax.block_until_ready(update(w, state, w))
+
+
+def test_adamw_has_optaxs_signature_and_decay():
+    def defaults(function):
+        return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
+
+    assert defaults(adamw) == defaults(optax.adamw)
+    ours, theirs = (train(make(0.01, eps=1e-30, weight_decay=0.5))[0] for make in (adamw, optax.adamw))
+    np.testing.assert_allclose(ours["a"][:4], theirs["a"][:4], rtol=1e-4)

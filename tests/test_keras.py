@@ -1,6 +1,7 @@
 """`tfadam.keras.Adam`."""
 
 import dataclasses
+import inspect
 
 import keras
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 import tensorflow as tf
 from support import ROOT, assert_same_bits, python
 
+import tfadam
 from tfadam import checkpoint
-from tfadam.keras import Adam
+from tfadam.keras import Adam, AdamW
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
@@ -121,6 +123,32 @@ def test_a_subclass_may_wrap_update_step():
     assert_same_bits(train(table(Halving(0.1)), [0]), train(table(Adam(0.1)), [0]) / 2)
 
 
-def test_a_warning_where_the_decay_exceeds_the_rate():
-    with pytest.warns(UserWarning, match='weight_decay.*variant="keras"'):
+def test_a_decay_needs_a_variant():
+    with pytest.raises(ValueError, match=r'variant="keras".*variant="tf1"'):
         Adam(1e-3, weight_decay=0.01)
+    optimizer = Adam()
+    optimizer.weight_decay = 0.01
+    with pytest.raises(ValueError, match="needs a variant"):
+        optimizer.apply([keras.ops.ones(2)], [keras.Variable([1.0, 1.0])])
+
+
+def test_adamw_is_kerass_own_in_bits_and_reloads(tmp_path):
+    def defaults(function):
+        return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
+
+    def trained(optimizer):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, kernel_initializer="ones")])
+        model.compile(optimizer, "mse")
+        for step in range(3):
+            optimizer.apply([w * (step + 0.3) + 1 for w in model.weights], model.weights)
+        return model
+
+    assert defaults(AdamW) == defaults(keras.optimizers.AdamW)
+    ours, theirs = trained(AdamW()), trained(keras.optimizers.AdamW())
+    assert_same_bits(ours.get_weights()[0], theirs.get_weights()[0])
+    ours.save(tmp_path / "m.keras")
+    assert type(keras.models.load_model(tmp_path / "m.keras").optimizer) is AdamW
+    ours.save_weights(tmp_path / "m.weights.h5")
+    for name in "m.keras", "m.weights.h5":
+        (stored,) = tfadam.checkpoint.read(tmp_path / name).optimizers
+        assert (stored.step, stored.settings["variant"], len(stored.m)) == (3, "keras", 2)

@@ -35,7 +35,7 @@ def briefly_in_tensorflow(facts):
 
 def in_tritons_interpreter(facts):
     """It is too slow for the long and the large runs."""
-    return not facts["sparse"] and facts["steps"] <= 40 and facts.get("shapes") is not scenarios.LARGE
+    return in_jax(facts) and facts["steps"] <= 40 and facts.get("shapes") is not scenarios.LARGE
 
 
 FRONT_ENDS = {
@@ -66,6 +66,10 @@ CASES = [
 @pytest.mark.parametrize(("name", "front_end"), CASES)
 def test_scenario(name, front_end):
     run, _ = FRONT_ENDS[front_end]
+    if front_end.startswith("torch") and scenarios.is_lazy_in_vain(scenarios.facts(name)):
+        with pytest.raises(ValueError, match="every gradient is dense"):
+            run(scenarios.load(name)[0])
+        return
     # optax adds one update to a weight, where decay and a step round twice.
     rounds_weights = front_end.startswith("jax") and scenarios.facts(name).get("weight_decay")
     scenarios.check(name, run(scenarios.load(name)[0]), weight_tolerance=1 if rounds_weights else 0)

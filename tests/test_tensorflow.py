@@ -1,6 +1,7 @@
 """`tfadam.tensorflow.AdamOptimizer` in programs written for TensorFlow's class."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import ml_dtypes
@@ -436,3 +437,19 @@ def test_a_subclass_with_its_own_sparse_rule_keeps_it():
 def test_the_fused_pass_over_a_large_table_has_tensorflows_bits(mode):
     problem = scenarios.problem({"t": (1100, 64)}, sparse={"t"}, steps=6)
     assert_same_outcome(run_tensorflow(problem, mode), run_tensorflow(problem, optimizer_class=Original))
+
+
+@pytest.mark.parametrize("use_resource", [False, True])
+@pytest.mark.parametrize("options", [{}, {"lazy": True}, {"fused": False}])
+def test_use_locking_loses_no_concurrent_step(options, use_resource):
+    """With no memory and no correction, every step moves a row by exactly the rate."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session(config=v1.ConfigProto(inter_op_parallelism_threads=8)) as session:
+        table = v1.Variable(tf.zeros((2000, 16)), use_resource=use_resource)
+        vector = v1.Variable(tf.zeros(20_000), use_resource=use_resource)
+        optimizer = AdamOptimizer(1.0, 0.0, 0.0, 1e-30, use_locking=True, **options)
+        step = optimizer.minimize(tf.reduce_sum(tf.gather(table, [3, 7])) + tf.reduce_sum(vector))
+        session.run(v1.global_variables_initializer())
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(session.run, [step] * 200))
+        assert [session.run(table)[3, 0], session.run(vector)[-1]] == [-200, -200]

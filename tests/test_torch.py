@@ -16,6 +16,7 @@ from oracles import oracle
 from support import ROOT, assert_same_bits, assert_same_outcome, python
 from torch.optim import lr_scheduler
 
+import tfadam.torch
 from tfadam._verify.drivers import run_numpy, run_torch
 from tfadam._verify.problems import Outcome, Problem
 from tfadam.torch import Adam
@@ -361,7 +362,7 @@ def test_bad_state_dicts_change_nothing():
         (newer, "Upgrade"),
         (torch.optim.SGD(model.parameters()).state_dict(), "not Adam's"),
         (Adam([torch.ones(1)]).state_dict(), "same groups"),
-        (fresh(weight_decay=scenarios.warm_up)[1].state_dict(), "schedule"),
+        (fresh(weight_decay=scenarios.warm_up, variant="tf1")[1].state_dict(), "schedule"),
     ):
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict(saved)
@@ -379,9 +380,34 @@ def test_a_run_switches_from_torchs_adam():
     train(model, optimizer, steps=1)
     twin.step(lambda: backward(twin_model))
     torch.testing.assert_close(model.state_dict(), twin_model.state_dict(), rtol=0, atol=2e-7)
-    with pytest.warns(UserWarning, match="keeps its own"):
-        optimizer.load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
-    assert optimizer.param_groups[0]["weight_decay"] == 0
+
+
+@pytest.mark.parametrize("ours", [Adam, tfadam.torch.AdamW])
+def test_torchs_adamw_goes_on_with_its_decay(ours):
+    w, expected = torch.ones(3), torch.ones(3)
+    w.grad = expected.grad = torch.tensor([1.0, -2.0, 3.0])
+    stock = torch.optim.AdamW([expected], 0.1, weight_decay=0.3)
+    stock.step()
+    w.copy_(expected)
+    optimizer = ours([w])
+    optimizer.load_state_dict(stock.state_dict())
+    for _ in range(5):
+        optimizer.step()
+        stock.step()
+    torch.testing.assert_close(w, expected, rtol=1e-5, atol=0)
+
+
+def test_a_decay_of_torchs_that_means_something_else_is_refused():
+    w = torch.ones(3)
+    with pytest.raises(ValueError, match="adds that decay to the gradient"):
+        tfadam.torch.AdamW([w]).load_state_dict(torch.optim.Adam([w], weight_decay=0.01).state_dict())
+    with pytest.raises(ValueError, match="not the decay of variant='tf1'"):
+        Adam([w], variant="tf1").load_state_dict(torch.optim.AdamW([w]).state_dict())
+    before_2_6 = torch.optim.AdamW([w]).state_dict()
+    del before_2_6["param_groups"][0]["decoupled_weight_decay"]
+    tfadam.torch.AdamW([w]).load_state_dict(before_2_6)
+    with pytest.raises(ValueError, match="does not say that it is AdamW's"):
+        Adam([w]).load_state_dict(before_2_6)
 
 
 def test_format_1_state_dict_still_opens():

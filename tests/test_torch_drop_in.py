@@ -1,8 +1,8 @@
 """Programs that run with `torch.optim.Adam`, which is the oracle here. With no epsilon, the two rules agree."""
 
 import copy
+import inspect
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from support import assert_same_bits
 from torch.optim import lr_scheduler
 from torch.testing._internal.two_tensor import TwoTensor
 
-from tfadam.torch import Adam
+from tfadam.torch import Adam, AdamW
 
 both_paths = pytest.mark.parametrize("fused", [None, False], ids=["kernel", "operations"])
 
@@ -181,41 +181,61 @@ def test_a_scheduler_on_top_of_a_function():
     with pytest.raises(ValueError, match="a scheduler sets it too"):
         take_steps(optimizer)
     optimizer = Adam([torch.ones(2)], halving)
-    optimizer.param_groups[0]["lr"] = 0.3
-    with pytest.warns(UserWarning, match="replaces the function"):
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    for _ in range(2):
         take_steps(optimizer)
-    assert optimizer.param_groups[0]["lr"] == 0.3
+        plateau.step(1.0)
+    with pytest.raises(ValueError, match="a scheduler sets it too"):
+        take_steps(optimizer)
+    assert optimizer.export_state().step == 2
 
 
-def warnings_of(program):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        program()
-    return [str(warning.message) for warning in caught]
+@pytest.mark.parametrize("decay", [1e-3, torch.tensor(1e-3), halving])
+def test_a_decay_needs_a_variant_wherever_it_is_given(decay):
+    def set_later():
+        optimizer = Adam([torch.ones(1)])
+        take_steps(optimizer)
+        optimizer.param_groups[0]["weight_decay"] = decay
+        take_steps(optimizer)
+
+    for program in (
+        lambda: Adam([torch.ones(1)], weight_decay=decay),
+        lambda: Adam([{"params": [torch.ones(1)], "weight_decay": decay}]),
+        lambda: Adam([torch.ones(1)]).add_param_group({"params": [torch.ones(1)], "weight_decay": decay}),
+        set_later,
+    ):
+        with pytest.raises(ValueError, match=r'variant="keras".*variant="tf1"'):
+            program()
+    take_steps(Adam([torch.ones(1)], weight_decay=decay, variant="tf1"))
 
 
-@pytest.mark.parametrize(
-    ("options", "warns"),
-    [
-        ({"lr": 1e-3}, True),
-        ({"lr": torch.tensor(1e-3), "variant": "keras-legacy"}, True),
-        ({"lr": lambda step: 1e-3 * min(step / 100, 1)}, True),
-        ({"lr": lambda step: 0.1 * min(step / 100, 1)}, False),
-        ({"lr": 0.01}, False),
-        ({"lr": 1e-3, "variant": "keras"}, False),
-    ],
-)
-def test_one_warning_where_the_decay_exceeds_the_rate(options, warns):
-    groups = [{"params": [torch.ones(1)], "weight_decay": decay} for decay in (0.0, 0.01, 0.01)]
-    messages = warnings_of(lambda: take_steps(Adam(groups, **options)))
-    assert len(messages) == warns
-    assert all("weight_decay" in message and 'variant="keras"' in message for message in messages)
+def test_adamw_has_torchs_signature_and_decay():
+    def defaults(function):
+        return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
+
+    assert defaults(AdamW) == defaults(torch.optim.AdamW)
+    weights = [torch.ones(3), torch.ones(3)]
+    for w, optimizer_class in zip(weights, (AdamW, torch.optim.AdamW)):
+        take_steps(optimizer_class([w], 0.01, weight_decay=0.5), 50)
+    torch.testing.assert_close(*weights, rtol=1e-4, atol=0)
+    assert type(pickle.loads(pickle.dumps(AdamW([torch.ones(1)])))) is AdamW
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_one_warning_where_lazy_meets_only_dense_gradients(sparse):
-    model = torch.nn.Sequential(torch.nn.Embedding(5, 2, sparse=sparse), torch.nn.Linear(2, 1))
-    optimizer = Adam(model.parameters(), lazy=True)
-    model(torch.tensor([1])).sum().backward()
-    messages = warnings_of(lambda: [optimizer.step() for _ in range(3)])
-    assert ["sparse=True" in message for message in messages] == ([] if sparse else [True])
+def test_foreach_means_the_default_path(monkeypatch):
+    monkeypatch.delattr("tfadam._backends.torch.operations.DenseBatch")
+    take_steps(optimizer := Adam([torch.ones(1)], foreach=True))
+    assert optimizer.export_state().step == 1
+
+
+def test_lazy_with_only_dense_gradients_is_refused():
+    def optimizer_for(sparse):
+        model = torch.nn.Sequential(torch.nn.Embedding(5, 2, sparse=sparse), torch.nn.Linear(2, 1))
+        model(torch.tensor([1])).sum().backward()
+        return Adam(model.parameters(), lazy=True)
+
+    optimizer_for(sparse=True).step()
+    optimizer = optimizer_for(sparse=False)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="sparse=True"):
+            optimizer.step()
+    assert optimizer.export_state().step == 0

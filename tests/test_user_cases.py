@@ -34,10 +34,10 @@ run_sparse = pytest.fixture(runner, params=TAKE_SPARSE, name="run_sparse")
     [
         ({"epsilon": 1e-5, "learning_rate": 1.0}, 0, 1e-5, -0.030653),
         ({"variant": "bert", "learning_rate": 1.0}, 0, 100, -3.16228),
-        ({"weight_decay": 0.01}, 1, 0, 0.99),
+        ({"weight_decay": 0.01, "variant": "tf1"}, 1, 0, 0.99),
         ({"weight_decay": 0.01, "variant": "keras-legacy"}, 1, 0, 0.99),
         ({"weight_decay": 0.01, "variant": "keras"}, 1, 0, 0.99999),
-        ({"weight_decay": lambda step: 0.5}, 1, 0, 0.5),
+        ({"weight_decay": lambda step: 0.5, "variant": "tf1"}, 1, 0, 0.5),
     ],
 )
 def test_first_step(run, settings, w, g, expected):

@@ -1,6 +1,10 @@
-"""Pieces of error messages."""
+"""Pieces of error messages, and the category of our warnings."""
 
 from collections.abc import Iterable
+
+
+class Caution(UserWarning):
+    """A warning of tfadam's. The result beside it is right, or is TensorFlow's own; a wrong one gets an error."""
 
 
 def listed(names: Iterable[object], most: int | None = 10) -> str:

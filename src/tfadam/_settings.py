@@ -8,7 +8,7 @@ import numpy as np
 from typing_extensions import Self
 
 from tfadam._rule import Decay, Number, Options
-from tfadam._variants import VARIANTS, Variant, VariantName
+from tfadam._variants import DEFAULT_VARIANT, VARIANTS, Unstated, Variant, VariantName
 
 Schedule: TypeAlias = Callable[[Number], Number]  # from the number of steps taken to a value
 
@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     beta2: Number = 0.999
     epsilon: Number = None
     weight_decay: Number = 0.0
-    variant: VariantName = "tf1"
+    variant: VariantName = DEFAULT_VARIANT
     lazy: bool = False
     nesterov: bool = False
     amsgrad: bool = False
@@ -56,7 +56,19 @@ class Settings(NamedTuple):
         if self.epsilon is None or (self.traits.zero_epsilon_means_default and numbers.get("epsilon") == 0):
             numbers["epsilon"] = self.traits.default_epsilon
         self._check_clip_limits()
-        return self._replace(**numbers)
+        checked = self._replace(**numbers)
+        if not is_traced(self.weight_decay):
+            checked.check_meaning_of_decay()
+        return checked
+
+    def check_meaning_of_decay(self) -> None:
+        """Raises if there is a decay and no chosen variant. The two meanings differ by a factor of the rate."""
+        if self.decays and isinstance(self.variant, Unstated):
+            raise ValueError(
+                f"weight_decay={self.weight_decay!s} has two meanings, so it needs a variant. "
+                'With variant="keras" it is scaled by the learning rate, as in the AdamW of torch, optax and Keras. '
+                'With variant="tf1" it is not: as in tf.contrib\'s AdamW, each step takes that share off every weight.'
+            )
 
     def _check_clip_limits(self) -> None:
         limits = [name for name in CLIP_LIMITS if getattr(self, name) is not None]

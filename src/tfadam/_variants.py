@@ -3,11 +3,21 @@
 import enum
 import importlib
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 from tfadam._rule import Average, Decay
 
 VariantName: TypeAlias = Literal["tf1", "keras", "keras-legacy", "bert", "transformers"]
+
+
+class Unstated(str):
+    """The default variant, which equals "tf1" but shows that nobody chose it. Once stored, it is a plain string."""
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+DEFAULT_VARIANT = cast(VariantName, Unstated("tf1"))
 
 
 class BiasCorrection(enum.Enum):

@@ -1,5 +1,6 @@
 """A drop-in replacement for `tf.compat.v1.train.AdamOptimizer`."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tfadam import _coefficients, _gradients, _sparse
 from tfadam._backends import tensorflow as backend
 from tfadam._clock import Clock
+from tfadam._messages import Caution
 from tfadam._rule import Coefficients, VariableState
 from tfadam._schedules import StoredSchedule
 from tfadam._settings import Settings
@@ -52,7 +54,8 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         # TensorFlow 2.17 and earlier lack this argument.
         newer = {"use_own_namescope_for_non_slot_vars": True} if use_own_namescope_for_non_slot_vars else {}
         super().__init__(learning_rate, beta1, beta2, epsilon, use_locking, name, **newer)
-        self._options = Settings(weight_decay=weight_decay, lazy=lazy, nesterov=nesterov).checked(tf.is_tensor)
+        options = Settings(variant="tf1", weight_decay=weight_decay, lazy=lazy, nesterov=nesterov)
+        self._options = options.checked(tf.is_tensor)
         self._may_fuse = fused is None or fused
         self._dtypes_seen: set[tf.DType] = set()
         self._latest_updates: dict[int, tf.Operation] = {}
@@ -145,7 +148,8 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
     def _apply_sparse_shared(
         self, grad: tf.Tensor, var: tf.Variable, indices: tf.Tensor, scatter_add: object
     ) -> tf.Operation:
-        return self._in_turn(var, lambda: self._update_sparse(tf.IndexedSlices(grad, indices), var))
+        update = functools.partial(self._update_sparse, tf.IndexedSlices(grad, indices), var)
+        return self._in_turn(var, lambda: self._exclusively(var, update))
 
     def _finish(self, update_ops: list[tf.Operation], name_scope: str) -> tf.Operation:
         self._latest_updates = {}
@@ -166,11 +170,19 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         self._latest_updates[id(var)] = update
         return update
 
+    def _exclusively(self, var: tf.Variable, make_update: Callable[[], tf.Operation]) -> tf.Operation:
+        """The rule reads and then writes, so under `use_locking` nothing may come between the two."""
+        if not self._use_locking or backend.is_being_compiled():
+            return make_update()
+        return backend.under_lock(var, make_update)
+
     def _update_dense(self, grad: tf.Tensor, var: tf.Variable, is_resource: bool) -> tf.Operation:
         # XLA has its own version of TensorFlow's kernel, which rounds differently.
         if not self._may_fuse or backend.is_being_compiled():
             options = self._options.options()
-            return backend.update(options, self._coefficients(var), self._state(var), grad, self._use_locking)
+            return self._exclusively(
+                var, lambda: backend.update(options, self._coefficients(var), self._state(var), grad, self._use_locking)
+            )
         if not self._options.decays:
             return self._tensorflows_kernel(grad, var, is_resource)
         decay = var.read_value() * _cast(self._decay_of_step, var.dtype.base_dtype)
@@ -243,6 +255,7 @@ def _warn_if_rounded(name: str, setting: tf.Tensor, dtype: tf.DType, to: int, ef
         warnings.warn(
             f"{name}={value!s} rounds to {to} in {dtype.name}, as it does in TensorFlow's Adam, so "
             f"{effect}. Keep the variables in float32, or choose a value that {dtype.name} can hold.",
+            Caution,
             stacklevel=2,
         )
 

@@ -17,7 +17,7 @@ from tfadam._backends.torch import tensors
 from tfadam._verify.problems import Outcome
 from tfadam.torch import Adam
 
-OPTIONS = {"lr": 0.01, "weight_decay": 0.01}
+OPTIONS = {"lr": 0.01, "weight_decay": 0.01, "variant": "tf1"}
 
 
 def network():

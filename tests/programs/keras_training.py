@@ -42,7 +42,13 @@ gradients = [{"d2/bias": y[4 * (step % 4)]} for step in range(12)]
 assert_same_outcome(ours, run_numpy(Problem({"d2/bias": np.zeros(2, "f")}, gradients, {"learning_rate": 0.01})))
 
 for make, dtype, steps in (
-    (lambda: Adam(schedules.CosineDecay(0.1, 20), weight_decay=schedules.CosineDecay(0.01, 20), clipnorm=0.5), None, 8),
+    (
+        lambda: Adam(
+            schedules.CosineDecay(0.1, 20), weight_decay=schedules.CosineDecay(0.01, 20), clipnorm=0.5, variant="tf1"
+        ),
+        None,
+        8,
+    ),
     (lambda: Adam(variant="keras", amsgrad=True, global_clipnorm=0.5, gradient_accumulation_steps=2), None, 4),
     (lambda: keras.optimizers.LossScaleOptimizer(Adam(nesterov=True)), None, 8),
     (lambda: Adam(0.1), "bfloat16", 8),

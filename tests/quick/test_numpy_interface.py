@@ -76,6 +76,7 @@ def test_wrong_names_and_frozen_arrays():
         ({"clipnorm": 0}, "clipnorm"),
         ({"clipnorm": 1, "global_clipnorm": 1, "variant": "keras-legacy"}, "Keep one"),
         ({"clipnorm": 1, "clipvalue": 1, "variant": "keras"}, "Keep one"),
+        ({"weight_decay": 1e-3}, 'variant="keras".*variant="tf1"'),
         ({"exclude_from_weight_decay": ["bias"]}, "'bias'"),
     ],
 )

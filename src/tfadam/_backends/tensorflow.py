@@ -1,6 +1,7 @@
 """The rule in TensorFlow's ordinary ops, and the same ops fused by XLA."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -49,6 +50,24 @@ def _new_values(
     """The arithmetic has the dtype of the moments, which may be wider than the weights."""
     new = _rule.update(options, scalars, OPS, old._replace(w=tf.cast(old.w, old.m.dtype)), g)
     return new._replace(w=tf.cast(new.w, old.w.dtype))
+
+
+_EAGER_LOCK = threading.Lock()
+
+
+def under_lock(variable: tf.Variable, make_update: Callable[[], tf.Operation]) -> tf.Operation:
+    """Runs an update while no other locked update of this variable runs, in any thread or session."""
+    if tf.executing_eagerly():
+        with _EAGER_LOCK:
+            return make_update()
+    # Not tf.CriticalSection, which adds a collection that a Saver cannot export.
+    with tf.device(variable.device):
+        mutex = tf.raw_ops.MutexV2(shared_name=f"{variable.name}/tfadam_lock")
+        lock = tf.raw_ops.MutexLock(mutex=mutex)
+    with tf.control_dependencies([lock]):
+        update = make_update()
+    with tf.device(variable.device), tf.control_dependencies([update]):
+        return tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
 
 
 def update_in_tensorflows_kernel(
@@ -150,7 +169,7 @@ class Table:
 
     def updated_rows(self, options: Options) -> VariableState[tf.Tensor]:
         # Never fused: XLA would compile again for every number of rows.
-        old = self._variables.map(lambda variable: tf.gather(variable, self._gradient.indices))
+        old = self._variables.map(lambda variable: _rows_of(variable, self._gradient.indices))
         rows = _new_values(options, self._scalars, old, self._gradient.values)
         self.last_ops = rows.tensors()
         return rows
@@ -168,6 +187,11 @@ class Table:
                 variable.scatter_update(tf.IndexedSlices(values, self._gradient.indices), self._locking)
                 for variable, values in zip(self._variables.tensors(), rows.tensors())
             ]
+
+
+def _rows_of(variable: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
+    """A plain gather from a reference variable reads its snapshot, which may be from before a lock was taken."""
+    return tf.gather(variable if hasattr(variable, "handle") else variable.read_value(), indices)
 
 
 def checked_gradient(

@@ -14,7 +14,7 @@ from tfadam._numpy.gradients import Gradient
 from tfadam._rule import VariableState
 from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState, Array, MomentSpec
-from tfadam._variants import VariantName
+from tfadam._variants import DEFAULT_VARIANT, VariantName
 
 if TYPE_CHECKING:
     from tfadam._numpy.stepper import Stepper
@@ -50,7 +50,8 @@ class Adam:
         beta1, beta2: The decay rates of m and v, in [0, 1).
         epsilon: Added to the uncorrected root. None is the variant's default.
         variant: Whose arithmetic: "tf1", "keras", "keras-legacy", "bert" or "transformers".
-        weight_decay: Decoupled decay as the variant defines it; a number or a schedule.
+        weight_decay: Decoupled decay as the variant defines it; a number or a schedule. Its meaning differs
+            so much between variants that a decay other than zero needs an explicit `variant`.
         exclude_from_weight_decay: The names of parameters that do not decay.
         lazy: Leave the rows that a sparse gradient does not name untouched, as LazyAdam does.
         nesterov: TensorFlow's Nesterov momentum, which is not Keras's or torch's Nadam.
@@ -81,7 +82,7 @@ class Adam:
         beta2: float = 0.999,
         epsilon: float | None = None,
         *,
-        variant: VariantName = "tf1",
+        variant: VariantName = DEFAULT_VARIANT,
         weight_decay: float | Schedule = 0.0,
         exclude_from_weight_decay: Iterable[str] = (),
         lazy: bool = False,

@@ -29,7 +29,7 @@ def _renamed(settings: Mapping[str, Any], **new_names: str) -> dict[str, Any]:
 
 def run_numpy(problem: Problem) -> Outcome:
     weights = {name: np.array(w) for name, w in problem.weights.items()}
-    optimizer = Adam(weights, **problem.settings)
+    optimizer = Adam(weights, **problem.keywords())
     if problem.state is not None:
         optimizer.import_state(problem.state)
     for gradients in problem.gradients:
@@ -90,7 +90,7 @@ def run_torch(problem: Problem, device: str = "cpu", **options: Any) -> Outcome:
 
     if device == "mps" and (problem.is_sparse or problem.is_float64):
         raise UnsupportedError
-    settings = _renamed(problem.settings, learning_rate="lr", epsilon="eps")
+    settings = _renamed(problem.keywords(), learning_rate="lr", epsilon="eps")
     settings["betas"] = (settings.pop("beta1", 0.9), settings.pop("beta2", 0.999))
     excluded = settings.pop("exclude_from_weight_decay", ())
     params = {name: _torch_tensor(w, device) for name, w in problem.weights.items()}
@@ -128,7 +128,7 @@ def run_jax(problem: Problem, mode: Literal["jit", "scan"] = "jit", device: "jax
 
     from tfadam.jax import adam
 
-    settings = _renamed(problem.settings, beta1="b1", beta2="b2", epsilon="eps")
+    settings = _renamed(problem.keywords(), beta1="b1", beta2="b2", epsilon="eps")
     settings.setdefault("learning_rate", 0.001)
     if problem.is_sparse or settings.pop("lazy", False):
         raise UnsupportedError
@@ -158,7 +158,7 @@ def run_keras(problem: Problem) -> Outcome:
     from tfadam.keras import Adam
 
     backend = keras.backend.backend()
-    settings = _renamed(problem.settings, beta1="beta_1", beta2="beta_2")
+    settings = _renamed(problem.keywords(), beta1="beta_1", beta2="beta_2")
     needs_sparse_gradients = problem.is_sparse or settings.get("lazy")
     if (needs_sparse_gradients and backend != "tensorflow") or (problem.is_float64 and backend == "jax"):
         raise UnsupportedError

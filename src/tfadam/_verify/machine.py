@@ -122,7 +122,7 @@ def bias_of_rounded_betas(problem: Problem) -> float:
     """Returns how many ULP the moments may be off if 1 - beta comes from a float32 beta, as in torch's GPU kernels."""
     if problem.is_float64 or not problem.variant.one_minus_beta_in_float64:
         return 0.0
-    settings = Settings.from_arguments(problem.settings)
+    settings = Settings.from_arguments(problem.keywords())
     betas = (float(settings.beta1), float(settings.beta2))
     relative_bias = max(abs(beta - float(np.float32(beta))) / (1 - beta) for beta in betas)
     return relative_bias / float(np.finfo(np.float32).epsneg)

@@ -29,6 +29,10 @@ class Problem(NamedTuple):
     def is_sparse(self) -> bool:
         return any(isinstance(g, IndexedSlices) for step in self.gradients for g in step.values())
 
+    def keywords(self) -> dict[str, Any]:
+        """Returns the settings with their variant spelled out, as a decay needs."""
+        return {"variant": "tf1"} | self.settings
+
     @property
     def variant(self) -> Variant:
         return VARIANTS[self.settings.get("variant", "tf1")]

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from tfadam import _decay_warning
 from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState
-from tfadam._variants import VariantName
+from tfadam._variants import DEFAULT_VARIANT, Unstated, VariantName
 from tfadam.jax import _state, _update
 from tfadam.jax._state import State
 from tfadam.jax._update import Mask
@@ -30,10 +29,9 @@ class Transformation(optax.GradientTransformationExtraArgs):
         *,
         frozen: frozenset[str] = frozenset(),
         mu_dtype: DTypeLike | None = None,
-        warns_in_init: bool = False,
     ) -> "Transformation":
         """`frozen` has the names of leaves whose gradients are ignored."""
-        init = functools.partial(_init, settings, mu_dtype, warns_in_init)
+        init = functools.partial(_init, settings, mu_dtype)
         update = functools.partial(_update.update, settings, mask, frozen)
         transformation = cls(cast(optax.TransformInitFn, init), cast(optax.TransformUpdateExtraArgsFn, update))
         transformation._settings = settings
@@ -52,9 +50,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return _state.imported(self._settings, state, params)
 
 
-def _init(settings: Settings, mu_dtype: DTypeLike | None, warns: bool, params: optax.Params) -> State:
-    if warns and not _is_traced(settings.learning_rate) and settings.learning_rate != 0:  # as at the start of a warm-up
-        _decay_warning.warn_if_too_strong(settings, stacklevel=2)
+def _init(settings: Settings, mu_dtype: DTypeLike | None, params: optax.Params) -> State:
     state = _state.initial(settings, params)
     for moment in jax.tree.leaves(state.m) if mu_dtype is not None else ():
         if moment.real.dtype != jax.dtypes.canonicalize_dtype(mu_dtype):
@@ -73,7 +69,7 @@ def adam(
     eps_root: ArrayLike = 0.0,
     mu_dtype: DTypeLike | None = None,
     *,
-    variant: VariantName = "tf1",
+    variant: VariantName = DEFAULT_VARIANT,
     weight_decay: ArrayLike | Schedule | None = None,
     mask: Mask = None,
     lazy: bool = False,
@@ -112,11 +108,37 @@ def adam(
             f"mu_dtype is {jnp.dtype(mu_dtype).name}, but the moments have at least 32 bits, without which the run "
             "would leave TensorFlow's. Pass jnp.float32, or None."
         )
-    is_injected = isinstance(weight_decay, jax.Array)  # inject_hyperparams calls this function at every step
     settings = settings.checked(_is_traced)
-    if not is_injected:
-        _decay_warning.warn_if_too_strong(settings, stacklevel=2)
-    return Transformation.create(settings, mask, mu_dtype=mu_dtype, warns_in_init=is_injected)
+    if _is_traced(weight_decay) and isinstance(variant, Unstated):  # only the running program knows if it is zero
+        jax.debug.callback(lambda decay: Settings(weight_decay=decay).checked(), weight_decay)
+    return Transformation.create(settings, mask, mu_dtype=mu_dtype)
+
+
+def adamw(
+    learning_rate: ArrayLike | Schedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: ArrayLike | Schedule = 1e-4,
+    mask: Mask = None,
+    *,
+    nesterov: bool = False,
+) -> Transformation:
+    """`adam` with `variant="keras"`, under the signature and the defaults of `optax.adamw`."""
+    return adam(
+        learning_rate,
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        variant="keras",
+        weight_decay=weight_decay,
+        mask=mask,
+        nesterov=nesterov,
+    )
 
 
 def _is_traced(value: object) -> bool:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tfadam import _decay_warning, _state
+from tfadam import _state
 from tfadam._settings import Settings
 from tfadam._state import Array
 from tfadam.checkpoint._matching import owner, run, table
@@ -33,7 +33,7 @@ def resume(
     `tfadam.torch.resume` describes the other arguments.
     """
     prepared = run.prepare(path, describe(params), names, layouts, settings)
-    transformation = _transformation(prepared, params, is_decay_stored="weight_decay" not in settings)
+    transformation = _transformation(prepared, params)
     prepared.warn(stacklevel=2)
 
     leaves = leaves_by_name(params)
@@ -61,10 +61,9 @@ def match(params: Tree, path: Path, *, names: Names | None = None, layouts: Layo
     return Table(found.links, found.constants)
 
 
-def _transformation(prepared: Run, params: Tree, is_decay_stored: bool) -> Transformation:
+def _transformation(prepared: Run, params: Tree) -> Transformation:
     keywords = {_OPTAX_SPELLING.get(name, name): value for name, value in prepared.settings.items()}
-    with _decay_warning.silenced(is_decay_stored):
-        adam(**keywords)  # which checks them
+    adam(**keywords)  # which checks them
     mask = keywords.get("mask")
     if mask is None and prepared.not_decayed:
         mask = shaped_like(params, (name not in prepared.not_decayed for name in leaves_by_name(params)))

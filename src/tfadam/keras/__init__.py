@@ -8,7 +8,7 @@ if not hasattr(_keras, "ops"):
         "tfadam.tensorflow.AdamOptimizer to compile."
     )
 
-from tfadam.keras._optimizer import Adam
+from tfadam.keras._optimizer import Adam, AdamW
 from tfadam.keras._resume import match, resume
 
-__all__ = ["Adam", "match", "resume"]
+__all__ = ["Adam", "AdamW", "match", "resume"]

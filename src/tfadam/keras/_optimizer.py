@@ -10,12 +10,12 @@ import numpy as np
 from keras.optimizers.schedules import LearningRateSchedule
 from typing_extensions import Self
 
-from tfadam import _decay_warning, _state
+from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._rule import Number, VariableState
 from tfadam._settings import CLIP_LIMITS, Schedule, Settings
 from tfadam._state import AdamState, MomentSpec
-from tfadam._variants import VariantName
+from tfadam._variants import DEFAULT_VARIANT, VariantName
 from tfadam.keras._schedules import for_keras
 from tfadam.keras._variables import Update, dtype_of, name_of
 
@@ -76,7 +76,7 @@ class Adam(keras.optimizers.Optimizer):
         beta_2: float = 0.999,
         epsilon: float | None = None,
         *,
-        variant: VariantName = "tf1",
+        variant: VariantName = DEFAULT_VARIANT,
         weight_decay: float | Schedule | None = None,
         lazy: bool = False,
         nesterov: bool = False,
@@ -107,7 +107,6 @@ class Adam(keras.optimizers.Optimizer):
         for setting, attribute in _ATTRIBUTE_OF_SETTING.items():
             setattr(self, attribute, getattr(settings, setting))
         self._stepper = stepper
-        _decay_warning.warn_if_too_strong(settings, stacklevel=2)
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         """Keras saves variables by position, so this order is part of the file format."""
@@ -178,6 +177,7 @@ class Adam(keras.optimizers.Optimizer):
     def _update(self, grads: Sequence[Number], variables: Sequence[keras.Variable], learning_rate: Number) -> None:
         decay = self.weight_decay(self.iterations) if callable(self.weight_decay) else self.weight_decay
         settings = self._settings(learning_rate, 0.0 if decay is None else decay)
+        settings.check_meaning_of_decay()  # a callback may have set it
         if not self._clips_while_updating():
             settings = settings.without_clipping()
         updates = [
@@ -227,6 +227,7 @@ class Adam(keras.optimizers.Optimizer):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         config.update({attribute: getattr(self, attribute) for attribute in _ATTRIBUTE_OF_SETTING.values()})
+        config["variant"] = str(self.variant)
         config["weight_decay"] = keras.saving.serialize_keras_object(self.weight_decay)
         return config
 
@@ -234,6 +235,54 @@ class Adam(keras.optimizers.Optimizer):
     def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, object] | None = None) -> Self:
         decay = keras.saving.deserialize_keras_object(config.get("weight_decay"), custom_objects)
         return super().from_config(config | {"weight_decay": decay}, custom_objects)
+
+
+@keras.saving.register_keras_serializable(package="tfadam")
+class AdamW(Adam):
+    """`Adam` with `variant="keras"`, under the signature and the defaults of `keras.optimizers.AdamW`."""
+
+    __module__ = "tfadam.keras"
+
+    def __init__(
+        self,
+        learning_rate: float | LearningRateSchedule | Callable[[], float] = 0.001,
+        weight_decay: float | Schedule = 0.004,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "adamw",
+        **kwargs: Any,
+    ) -> None:
+        if (variant := kwargs.pop("variant", "keras")) != "keras":  # a saved configuration has it
+            raise ValueError(f"AdamW is the variant 'keras'. For {variant!r}, use tfadam.keras.Adam.")
+        super().__init__(
+            learning_rate,
+            beta_1,
+            beta_2,
+            epsilon,
+            variant="keras",
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            clipnorm=clipnorm,
+            clipvalue=clipvalue,
+            global_clipnorm=global_clipnorm,
+            use_ema=use_ema,
+            ema_momentum=ema_momentum,
+            ema_overwrite_frequency=ema_overwrite_frequency,
+            loss_scale_factor=loss_scale_factor,
+            gradient_accumulation_steps=gradient_accumulation_steps,
+            name=name,
+            **kwargs,
+        )
 
 
 # What `resume` may touch of a built optimizer. Variables are named by their path.

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfadam import _decay_warning
 from tfadam._schedules import StoredSchedule
 from tfadam._state import Array
 from tfadam.checkpoint._matching import owner, run, table
@@ -37,8 +36,7 @@ def resume(
     prepared = run.prepare(
         path, described.model, names, layouts, settings, reproduced=functools.partial(_reproduced, model)
     )
-    with _decay_warning.silenced("weight_decay" not in settings):
-        adam = Adam(**_keywords(prepared))
+    adam = Adam(**_keywords(prepared))
     adam.exclude_from_weight_decay([described.variables[name] for name in prepared.not_decayed])
     prepared.warn(stacklevel=2)
 

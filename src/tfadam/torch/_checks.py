@@ -1,6 +1,5 @@
 """Whether a parameter and its gradient can take a step."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -50,13 +49,13 @@ def check_memory(name: str, state: VariableState[Tensor], gradient: Tensor) -> N
         raise ValueError(f"parameter {name!r} is expanded: its elements share memory. Clone it. Nothing was updated.")
 
 
-def warn_if_lazy_is_idle(updates: Sequence[GroupUpdate]) -> bool:
-    """Returns whether the matter is settled, as it is once a lazy group has had gradients."""
+def check_lazy_has_work(updates: Sequence[GroupUpdate]) -> bool:
+    """Returns whether the matter is settled, as it is once a lazy group has had a sparse gradient."""
     lazy = [update for update in updates if update.settings.lazy]
     gradients = [gradient for update in lazy for gradient in update.gradients]
     if gradients and not any(gradient.is_sparse for gradient in gradients):
-        warnings.warn(
-            "lazy=True does nothing, since every gradient is dense. Use nn.Embedding(..., sparse=True).",
-            stacklevel=2,
+        raise ValueError(
+            "lazy=True would move every row, since every gradient is dense. Use nn.Embedding(..., sparse=True), "
+            "or leave lazy out. Nothing was updated."
         )
     return bool(gradients) or not lazy

@@ -12,6 +12,7 @@ from tfadam._backends.torch.arithmetic import on_host
 from tfadam._backends.torch.dispatch import Path
 from tfadam._rule import Number
 from tfadam._settings import Settings, is_plain_number
+from tfadam._variants import Unstated
 
 Group: TypeAlias = dict[str, Any]  # as torch declares it
 
@@ -20,7 +21,7 @@ EXECUTION_KEYS = ("fused", "foreach")  # how to compute, which is no part of a r
 OPTION_KEYS = ("lr", "betas", "eps", *_SPELLED_ALIKE, *EXECUTION_KEYS)
 
 _values_spelled_alike = operator.itemgetter(*_SPELLED_ALIKE)
-_HASHED_BY_VALUE = frozenset({float, int, bool, str, type(None)})
+_HASHED_BY_VALUE = frozenset({float, int, bool, str, Unstated, type(None)})
 
 
 def settings_of(group: Group) -> Settings:
@@ -47,7 +48,7 @@ def _remembered_settings(*values: Number) -> Settings:
 def path_of(group: Group) -> Path:
     if group["fused"]:
         return Path.TRITON
-    return Path.DEFAULT if group["fused"] is None and not group["foreach"] else Path.OPERATIONS
+    return Path.DEFAULT if group["fused"] is None else Path.OPERATIONS
 
 
 def checked_settings(group: Group) -> Settings:

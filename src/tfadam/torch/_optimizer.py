@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from tfadam import _decay_warning, _interrupts, _state
+from tfadam import _interrupts, _state
 from tfadam._backends.torch import compat, tensors
 from tfadam._clock import Clock
 from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState, Array
-from tfadam._variants import VariantName
+from tfadam._variants import DEFAULT_VARIANT, VariantName
 from tfadam.torch import _capturable, _clocks, _groups, _moments, _state_dict
 from tfadam.torch._capturable import CapturedStep
 from tfadam.torch._groups import Group
@@ -41,7 +41,7 @@ class Adam(torch.optim.Optimizer):
         fused: None takes tfadam's kernel on the CPU, and torch's fused kernel on an accelerator, which agrees
             to rounding. False takes exact tensor operations everywhere. True takes the Triton kernel on CUDA.
         capturable: Keep the clock and the rate in tensors, for `torch.compile(fullgraph=True)` and CUDA graphs.
-        foreach: True means `fused=False`. It is accepted so that calls to torch's Adam carry over.
+        foreach: It changes nothing, and is accepted so that calls to torch's Adam carry over.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Adam(torch.optim.Optimizer):
         weight_decay: float | Schedule = 0.0,
         *,
         maximize: bool = False,
-        variant: VariantName = "tf1",
+        variant: VariantName = DEFAULT_VARIANT,
         lazy: bool = False,
         nesterov: bool = False,
         amsgrad: bool = False,
@@ -78,7 +78,6 @@ class Adam(torch.optim.Optimizer):
         self._is_capturable = capturable
         self._captured: CapturedStep | None = None
         self._had_state = False
-        self._has_warned_of_decay = False
 
     def __getstate__(self) -> StateDict:
         self._notice_cleared_state()
@@ -123,8 +122,6 @@ class Adam(torch.optim.Optimizer):
         self._note_new_state()
         if settings.lazy and not any(group["lazy"] for group in self.param_groups[:-1]):
             self._stepper.has_checked_lazy = False
-        if not self._has_warned_of_decay and param_group["params"]:
-            self._has_warned_of_decay = _decay_warning.warn_if_too_strong(settings, stacklevel=2)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -242,6 +239,47 @@ class Adam(torch.optim.Optimizer):
 
     def _has_amsgrad(self) -> bool:
         return any(group["amsgrad"] for group in self.param_groups)
+
+
+class AdamW(Adam):
+    """`Adam` with `variant="keras"`, under the signature and the defaults of `torch.optim.AdamW`.
+
+    The decay is scaled by the learning rate, as in torch. Epsilon is added to the uncorrected root, as in TensorFlow.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor | Schedule = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | Schedule = 0.01,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if differentiable:
+            raise ValueError("differentiable=True is not supported, since the step runs outside autograd.")
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            variant="keras",
+            amsgrad=amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            fused=fused,
+        )
+
+
+AdamW.__module__ = "tfadam.torch"  # the name in pickles
 
 
 def continue_from(optimizer: Adam, clock: Clock) -> None:

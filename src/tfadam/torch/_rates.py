@@ -1,7 +1,6 @@
 """A function as `lr`. Loggers read `group["lr"]`, so that holds the next step's number, and the function is here."""
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,24 +64,16 @@ class Schedules:
             scheduled.shown = group["lr"]
 
     def in_charge_of(self, group: Group) -> Schedule | None:
-        """Before a step. It raises or warns if something else has claimed the rate."""
+        """Returns the group's function, before a step. It raises if something else has claimed the rate."""
         scheduled = self._by_group.get(id(group))
         if scheduled is None:
             return None
-        if "initial_lr" in group:
+        if "initial_lr" in group or not scheduled.is_in_charge():  # ReduceLROnPlateau shows only once it writes
             raise ValueError(
-                "lr is a function of the step, and a scheduler sets it too. Keep one: drop the scheduler, or "
-                "pass a number as lr. Nothing was changed."
+                "lr is a function of the step, and a scheduler sets it too, or a number was written to the group. "
+                "Keep one: drop the scheduler, or pass a number as lr. Nothing was changed."
             )
-        if scheduled.is_in_charge():
-            return scheduled.schedule
-        del self._by_group[id(group)]
-        warnings.warn(
-            f"lr was a function of the step, but was set to {group['lr']}, as by a scheduler. "
-            "That number replaces the function from now on.",
-            stacklevel=2,
-        )
-        return None
+        return scheduled.schedule
 
     def before_step(self, groups: Sequence[Group]) -> None:
         for group in groups:

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tfadam import _decay_warning
 from tfadam._messages import listed
 from tfadam.checkpoint._matching import owner, run
 from tfadam.checkpoint._matching.corrections import Layouts, Names
@@ -44,8 +43,7 @@ def resume(
     described = describe(model, example)
     prepared = run.prepare(path, described.model, names, layouts, settings)
     _load.check_can_be_filled(described.tensors, prepared.match)
-    with _decay_warning.silenced("weight_decay" not in settings):
-        optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
+    optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
     prepared.remarks.extend(_remarks_on(model, described.tensors, prepared))
     prepared.warn(stacklevel=2)
 

@@ -1,6 +1,5 @@
 """Writing state dicts that `weights_only=True` opens, and reading ours and `torch.optim.Adam`'s."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from torch.optim.optimizer import StateDict
 
 from tfadam import _schedules
 from tfadam._backends.torch.arithmetic import on_host
+from tfadam._variants import VARIANTS, Unstated
 from tfadam.torch import _clocks, _groups, _moments
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
@@ -32,6 +32,8 @@ def stored_group(group: Group) -> Group:
 def _storable(value: object) -> object:
     if isinstance(value, tuple):
         return tuple(map(_storable, value))
+    if isinstance(value, Unstated):
+        return str(value)
     if isinstance(value, np.float64):  # as a Python float, it would be rounded to float32
         return torch.tensor(value, device="cpu")
     if isinstance(value, (np.generic, np.ndarray)):
@@ -100,10 +102,21 @@ def _read_group(stored: Group, own: Group, torch_steps: int) -> Group:
 
 
 def _take_over_from_torch(group: Group, own: Group, steps: int) -> None:
-    if group["weight_decay"] != own["weight_decay"]:
-        warnings.warn(
-            f"torch's weight_decay={group['weight_decay']} means something else in tfadam, so this "
-            f"optimizer keeps its own, {own['weight_decay']}. variant='keras' decays as torch's AdamW does.",
-            stacklevel=2,
+    group.update(_clocks.FRESH._replace(step=steps)._asdict())
+    decay = group["weight_decay"]
+    if not decay:
+        return
+    variant = "keras" if isinstance(own["variant"], Unstated) else own["variant"]
+    if not VARIANTS[variant].decay_scaled_by_rate:
+        raise ValueError(
+            f"torch's weight_decay={decay} is not the decay of variant={variant!r}, which the learning rate does not "
+            "scale. Load it into a tfadam.torch.AdamW. Nothing was changed."
         )
-    group.update(_clocks.FRESH._replace(step=steps)._asdict(), weight_decay=own["weight_decay"])
+    # Before torch 2.6, the state dicts of Adam and AdamW look alike. An optimizer with the same decay tells.
+    if not group.get("decoupled_weight_decay", decay == own["weight_decay"]):
+        raise ValueError(
+            f"the state dict has weight_decay={decay}, and does not say that it is AdamW's. torch's Adam adds that "
+            "decay to the gradient, which no variant does: set it to 0 in the state dict, and add the penalty to "
+            f"your loss. If it is AdamW's, load it into tfadam.torch.AdamW(weight_decay={decay}). Nothing was changed."
+        )
+    group["variant"] = variant

@@ -26,7 +26,7 @@ class Stepper:
     def update(self, groups: Sequence[Group], updates: Sequence[GroupUpdate]) -> None:
         all_scales = norms.scales(updates)
         if not self.has_checked_lazy:
-            self.has_checked_lazy = _checks.warn_if_lazy_is_idle(updates)
+            self.has_checked_lazy = _checks.check_lazy_has_work(updates)
         for group, (settings, params, _, tasks), scales in zip(groups, updates, all_scales):
             clock = _clocks.for_step(group, settings)
             dispatch.apply(tasks, settings, clock, scales)
