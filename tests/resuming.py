@@ -1,6 +1,8 @@
 """Real runs that stop after 10 steps and go on, to compare a resumed run with."""
 
+import jax
 import numpy as np
+import optax
 import tensorflow as tf
 import torch
 
@@ -81,6 +83,20 @@ def torch_losses(model, optimizer, data, prepare=torch.tensor):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
+    return losses
+
+
+def jax_losses(predict, params, adam, state, data):
+    @jax.jit
+    def step(params, state, x, y):
+        loss, gradients = jax.value_and_grad(lambda params: ((predict(params, x) - y) ** 2).mean())(params)
+        updates, state = adam.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    losses = []
+    for x, y in data:
+        params, state, loss = step(params, state, x, y)
+        losses.append(float(loss))
     return losses
 
 

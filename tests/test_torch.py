@@ -356,7 +356,7 @@ def test_bad_state_dicts_change_nothing():
     before = train(model, optimizer)
     transposed, newer = copy.deepcopy(optimizer.state_dict()), optimizer.state_dict()
     transposed["state"][0]["exp_avg"].t_()
-    newer["param_groups"][0]["tfadam_format"] = 2
+    newer["param_groups"][0]["tfadam_format"] = 3
     for saved, message in (
         (transposed, r"'0\.weight' has shape \(8, 4\), but its exp_avg has shape \(4, 8\)"),
         (newer, "Upgrade"),
@@ -394,7 +394,7 @@ def test_torchs_adamw_goes_on_with_its_decay(ours):
     for _ in range(5):
         optimizer.step()
         stock.step()
-    torch.testing.assert_close(w, expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(w, expected, rtol=0, atol=1e-5)  # without the decay, they are 0.1 apart
 
 
 def test_a_decay_of_torchs_that_means_something_else_is_refused():
@@ -408,6 +408,17 @@ def test_a_decay_of_torchs_that_means_something_else_is_refused():
     tfadam.torch.AdamW([w]).load_state_dict(before_2_6)
     with pytest.raises(ValueError, match="does not say that it is AdamW's"):
         Adam([w]).load_state_dict(before_2_6)
+
+
+def test_format_2_state_dict_still_opens():
+    """The fixture has one step with clipnorm=1, of a frozen parameter and of one that joins two variables."""
+    frozen, joined = torch.ones(1, requires_grad=True), torch.ones(2, requires_grad=True)
+    optimizer = Adam([frozen, joined])
+    optimizer.load_state_dict(torch.load(ROOT / "tests/fixtures/torch-format-2.pt", weights_only=True))
+    joined.grad = torch.tensor([3.0, 4.0])
+    optimizer.step()
+    assert (frozen.requires_grad, optimizer.export_state().step) == (False, 2)
+    assert optimizer.export_state().m["1"] == pytest.approx([0.19, 0.19])
 
 
 def test_format_1_state_dict_still_opens():

@@ -183,7 +183,7 @@ def test_a_scheduler_on_top_of_a_function():
     optimizer = Adam([torch.ones(2)], halving)
     plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
     for _ in range(2):
-        take_steps(optimizer)
+        take_steps(optimizer, 1)
         plateau.step(1.0)
     with pytest.raises(ValueError, match="a scheduler sets it too"):
         take_steps(optimizer)
@@ -216,6 +216,7 @@ def test_adamw_has_torchs_signature_and_decay():
     assert defaults(AdamW) == defaults(torch.optim.AdamW)
     weights = [torch.ones(3), torch.ones(3)]
     for w, optimizer_class in zip(weights, (AdamW, torch.optim.AdamW)):
+        torch.manual_seed(0)
         take_steps(optimizer_class([w], 0.01, weight_decay=0.5), 50)
     torch.testing.assert_close(*weights, rtol=1e-4, atol=0)
     assert type(pickle.loads(pickle.dumps(AdamW([torch.ones(1)])))) is AdamW
@@ -223,7 +224,7 @@ def test_adamw_has_torchs_signature_and_decay():
 
 def test_foreach_means_the_default_path(monkeypatch):
     monkeypatch.delattr("tfadam._backends.torch.operations.DenseBatch")
-    take_steps(optimizer := Adam([torch.ones(1)], foreach=True))
+    take_steps(optimizer := Adam([torch.ones(1)], foreach=True), 1)
     assert optimizer.export_state().step == 1
 
 

@@ -1,6 +1,6 @@
 """Clipping by norm, in any framework. `_rule.clip` applies the scales that are worked out here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from tfadam import _rule
 from tfadam._rule import Coefficients, Number, Ops, Options
@@ -31,6 +31,14 @@ def norm_scales(
     return [scale for _ in sums_of_squares]
 
 
+def joined(sums_of_squares: Sequence[Number], variables: Sequence[Hashable]) -> list[Number]:
+    """Returns, for each part of a variable, the sum over all of its parts."""
+    totals: dict[Hashable, Number] = {}
+    for variable, own in zip(variables, sums_of_squares):
+        totals[variable] = totals[variable] + own if variable in totals else own
+    return [totals[variable] for variable in variables]
+
+
 def clipped(
     ops: Ops,
     gradients: Sequence[Number],
@@ -38,8 +46,12 @@ def clipped(
     *,
     cast_like: Callable[[Number, Number], Number],
     reduce_sum: Callable[[Number], Number],
+    variables: Sequence[Hashable] = (),
 ) -> list[Number]:
-    """New, clipped gradients: for frameworks whose compiler fuses this into the update."""
+    """New, clipped gradients: for frameworks whose compiler fuses this into the update.
+
+    If `variables` is given, gradients with the same entry have one norm under `clipnorm`.
+    """
     if settings.clipvalue is not None:
         by_value = Options(clips_by_value=True)
         gradients = [
@@ -49,6 +61,8 @@ def clipped(
     if settings.clips_by_norm and gradients:
         widest = max(gradients, key=_is_float64)
         sums_of_squares = [cast_like(reduce_sum(g * g), widest) for g in gradients]
+        if variables and settings.clipnorm is not None:
+            sums_of_squares = joined(sums_of_squares, variables)
         by_scale = Options(scales_gradient=True)
         gradients = [
             _rule.clip(by_scale, Coefficients(), ops, g, cast_like(scale, g))

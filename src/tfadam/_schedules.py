@@ -251,6 +251,41 @@ class DecayByStepSize(StoredSchedule):
         return _value(self.learning_rate, step, f) * correction * f.float32(self.weight_decay)
 
 
+@dataclass(frozen=True)
+class ByBatches(StoredSchedule):
+    """A schedule of a run that accumulated gradients. Keras gives it the number of batches, and not of steps."""
+
+    of_batches: StoredSchedule
+    batches_per_step: int
+
+    @classmethod
+    def of(cls, of_batches: StoredSchedule, batches_per_step: int) -> StoredSchedule:
+        if isinstance(of_batches, BySteps) and of_batches.batches_per_step == batches_per_step:
+            return of_batches.of_steps
+        return cls(of_batches, batches_per_step)
+
+    def at(self, step: Number, f: _Math) -> Number:
+        last_batch_of_the_step = (step + f.float32(1)) * f.float32(self.batches_per_step) - f.float32(1)
+        return self.of_batches.at(last_batch_of_the_step, f)
+
+
+@dataclass(frozen=True)
+class BySteps(StoredSchedule):
+    """The inverse of `ByBatches`: a function of the steps, for a Keras optimizer that calls it with the batches."""
+
+    of_steps: StoredSchedule
+    batches_per_step: int
+
+    @classmethod
+    def of(cls, of_steps: StoredSchedule, batches_per_step: int) -> StoredSchedule:
+        if isinstance(of_steps, ByBatches) and of_steps.batches_per_step == batches_per_step:
+            return of_steps.of_batches
+        return cls(of_steps, batches_per_step)
+
+    def at(self, step: Number, f: _Math) -> Number:
+        return self.of_steps.at(f.floor(f.periods(step, self.batches_per_step)), f)
+
+
 KERAS_SCHEDULES: dict[str, type[StoredSchedule]] = {
     kind.__name__: kind
     for kind in (

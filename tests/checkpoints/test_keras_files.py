@@ -111,13 +111,13 @@ def test_adamax_is_not_adam(name, tmp_path):
     assert len(ck.tensors) > 2 * len(ck.weights)
 
 
-def test_a_zip_that_was_packed_again_and_a_bundle_from_it(tmp_path, command):
+def test_a_zip_that_was_packed_again_and_safetensors_from_it(tmp_path, command):
     model = trained(keras, keras.optimizers.Adam())
     with zipfile.ZipFile(save(model, tmp_path / "m.keras")) as old, zipfile.ZipFile(tmp_path / "m.zip", "w", 8) as new:
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    command("convert", tmp_path / "m.zip", tmp_path / "bundle")
-    assert_paired_as_in(model, checkpoint.read(tmp_path / "bundle"))
+    command("convert", tmp_path / "m.zip", tmp_path / "m.safetensors", "--state")
+    assert_paired_as_in(model, checkpoint.read(tmp_path / "m.safetensors"))
 
 
 @pytest.mark.parametrize("kind", ["link", "external storage", "virtual", "bomb"])

@@ -20,7 +20,7 @@ if not os.environ.get("TFADAM_CORPUS"):
     pytest.skip("TFADAM_CORPUS does not name the folder of public checkpoints", allow_module_level=True)
 CORPUS = Path(os.environ["TFADAM_CORPUS"])
 MANIFEST = {entry["name"]: entry for entry in json.loads((CORPUS / "manifest.json").read_text())["checkpoints"]}
-pytestmark = pytest.mark.filterwarnings("ignore:.*but its files are missing")
+LACK_THEIR_LATEST = ("tf1-single", "tf2-gan-variables", "v1-single-file")
 every_file = pytest.mark.parametrize("name", MANIFEST)
 
 
@@ -37,20 +37,28 @@ def expected_tensors(name):
     return json.loads((CORPUS / name / "expected.json").read_text())["tensors"]
 
 
+def path_of(name):
+    return CORPUS / name / MANIFEST[name]["open"]
+
+
 def adams(name):
     return [optimizer for optimizer in MANIFEST[name]["optimizers"] if optimizer["kind"] == "adam"]
 
 
 @every_file
 def test_hashes_by_path_and_by_folder(name):
-    for path in CORPUS / name / MANIFEST[name]["open"], CORPUS / name:
-        assert described(checkpoint.read(path).tensors) == expected_tensors(name)
+    assert described(checkpoint.read(path_of(name)).tensors) == expected_tensors(name)
+    if name in LACK_THEIR_LATEST:
+        with pytest.raises(checkpoint.CheckpointError, match="its files are missing"):
+            checkpoint.read(CORPUS / name)
+    else:
+        assert described(checkpoint.read(CORPUS / name).tensors) == expected_tensors(name)
 
 
 @every_file
 def test_pairings_steps_and_settings(name):
     owners = {slot["variable"]: adam.get("beta1_power_key") for adam in adams(name) for slot in adam["variables"]}
-    ck = checkpoint.read(CORPUS / name, owners=owners if name == "tf1-ddpg-doubled" else None)
+    ck = checkpoint.read(path_of(name), owners=owners if name == "tf1-ddpg-doubled" else None)
     tensors = expected_tensors(name)
     assert len(ck.optimizers) == len(adams(name))
     for state, adam in zip(ck.optimizers, adams(name)):
@@ -85,7 +93,7 @@ def test_strip_and_convert(name, tmp_path, command):
     def numeric(tensors):
         return {key: value for key, value in described(tensors).items() if value["dtype"] != "string"}
 
-    ck = checkpoint.read(CORPUS / name)
+    ck = checkpoint.read(path_of(name))
     command("strip", ck.path, tmp_path / "stripped")
     stripped = checkpoint.read(tmp_path / "stripped")
     assert (stripped.format, numeric(stripped.tensors)) == (ck.format, numeric(ck.weights))

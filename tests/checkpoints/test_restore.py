@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from support import ODD, ROOT, assert_same_bits, python
+from support import ROOT, assert_same_bits, python
 from torch import nn
 from torch.nn.utils import prune
 
@@ -110,8 +110,7 @@ def test_wrapped_and_parametrized_modules_get_the_layout_of_what_is_inside(wrap,
     ((name, _),) = restored.named_parameters()
     optimizer = tfadam.torch.Adam(restored.parameters())
     tfadam.torch.restore(restored, optimizer, ck, {"kernel": name.removeprefix("module.").removeprefix("_orig_mod.")})
-    with pytest.warns(UserWarning, match="assumed"):
-        tfadam.torch.resume(resumed, ck, lr=0.1, betas=(0.5, 0.25), example=torch.ones(1, 3))
+    tfadam.torch.resume(resumed, ck, lr=0.1, eps=1e-8, betas=(0.5, 0.25), example=torch.ones(1, 3))
     for model in restored, resumed:
         assert_same_bits(next(model.parameters()).detach(), ck.weights["kernel"].T)
 
@@ -141,27 +140,11 @@ def test_recurrent_layers_and_attention_by_name(tmp_path):
     assert (model["lstm"].bias_hh_l0.any(), model["lstm"].bias_hh_l0.requires_grad) == (False, False)
 
 
-def test_it_warns_of_settings_that_differ_and_of_what_is_unsupported():
-    def restore(case, names, **options):
-        model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
-        optimizer = tfadam.torch.Adam(model.parameters(), **options)
-        tfadam.torch.restore(model, optimizer, checkpoint.read(ODD / case), names)
-
-    def names(key):
-        return None if "Average" in key else f"{int('out/' in key)}.{'weight' if 'kernel' in key else 'bias'}"
-
-    with pytest.warns(UserWarning, match="learning_rate=ExponentialDecay.*weight_decay=0.0.*clipnorm=None"):
-        restore("schedule-h5", names, lr=0.01, weight_decay=1e-4, clipnorm=1.0, variant="keras-legacy")
-    with pytest.warns(UserWarning, match="^The run kept moving averages"):
-        restore("tf1-ema", names, lr=0.01)
-
-
 def test_resume_holds_one_tensor_at_a_time(tmp_path):
     ck = stored(tmp_path, **{f"dense_{number}/kernel": (1000, 1000) for number in range(4)})
     model = nn.Sequential(*(nn.Linear(1000, 1000, False) for _ in range(4)))
     tracemalloc.start()
-    with pytest.warns(UserWarning, match="assumed"):
-        tfadam.torch.resume(model, ck, lr=0.1, betas=(0.5, 0.25))
+    tfadam.torch.resume(model, ck, lr=0.1, eps=1e-8, betas=(0.5, 0.25))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 4e6 + 2.5e6  # and the chunks that are being read

@@ -4,17 +4,15 @@ import flax.linen as linen
 import jax
 import keras
 import numpy as np
-import optax
 import pytest
 import tf_keras
 from flax import nnx
 from networks import KERAS_2, NETWORKS, cells, chain
-from resuming import STOP, assert_same_losses, batches, keras_losses, keras_run, session_run, torch_losses
+from resuming import STOP, assert_same_losses, batches, jax_losses, keras_losses, keras_run, session_run, torch_losses
 from support import ROOT, python
 
 import tfadam
 
-pytestmark = pytest.mark.filterwarnings("ignore:The run from")
 DATA = batches((4,), (4,))
 
 
@@ -31,7 +29,9 @@ def test_tensorflow_1s_cells_into_keras_3(tmp_path):
     data = batches((3, 4), (4,))
     expected, _ = session_run(cells, data, save_to=tmp_path / "model.ckpt")
     model = chain(keras, (3, 4), keras.layers.LSTM(4, return_sequences=True), keras.layers.LSTM(4))
-    assert_same_losses(keras_losses(model, tfadam.keras.resume(model, tmp_path), data[STOP:]), expected)
+    assert_same_losses(
+        keras_losses(model, tfadam.keras.resume(model, tmp_path, forget_bias=1.0), data[STOP:]), expected
+    )
 
 
 def fit_losses(model, data):
@@ -87,20 +87,6 @@ def in_keras():
     return keras.Model(inputs, layers.Dense(4)(layers.Dense(4, "tanh")(layers.LSTM(4)(x))))
 
 
-def jax_losses(predict, params, adam, state, data):
-    @jax.jit
-    def step(params, state, x, y):
-        loss, gradients = jax.value_and_grad(lambda params: ((predict(params, x) - y) ** 2).mean())(params)
-        updates, state = adam.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
-    losses = []
-    for x, y in data:
-        params, state, loss = step(params, state, x, y)
-        losses.append(float(loss))
-    return losses
-
-
 def test_into_flax(tmp_path):
     data = batches((4,), (4,), vocabulary=7)
     optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.01, 30), 0.1, epsilon=1e-4)
@@ -108,10 +94,9 @@ def test_into_flax(tmp_path):
     shapes = jax.eval_shape(InFlax().init, jax.random.key(0), data[0][0])
     variables = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), shapes)
     predict = lambda variables, x: InFlax().apply(variables, x, mutable="batch_stats")[0]
-    with pytest.warns(
-        UserWarning, match="paired by an assumed"
-    ):  # nothing proves which of two square layers runs first
-        resumed = tfadam.jax.resume(variables, tmp_path / "m.keras")
+    with pytest.raises(ValueError, match="- order: "):  # nothing proves which of two square layers runs first
+        tfadam.jax.resume(variables, tmp_path / "m.keras")
+    resumed = tfadam.jax.resume(variables, tmp_path / "m.keras", accept=["order", "assumed"])
     assert_same_losses(jax_losses(predict, *resumed, data[STOP:]), expected)
 
 
@@ -121,7 +106,9 @@ def test_into_nnx_with_a_frozen_layer(tmp_path):
     rngs = nnx.Rngs(0)
     graph, params = nnx.split(nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.tanh, nnx.Linear(4, 4, rngs=rngs)))
     predict = lambda params, x: nnx.merge(graph, params)(x)
-    assert_same_losses(jax_losses(predict, *tfadam.jax.resume(params, tmp_path / "m.h5"), DATA[STOP:]), expected)
+    assert_same_losses(
+        jax_losses(predict, *tfadam.jax.resume(params, tmp_path / "m.h5", accept="order"), DATA[STOP:]), expected
+    )
 
 
 def test_flaxs_gru_is_refused(tmp_path):
@@ -152,6 +139,8 @@ def test_bert_from_its_own_names_into_transformers():
     )
     model = transformers.BertForSequenceClassification(config)
     rate = lambda step: 0.01 * (step / 12 if step < 12 else 1 - step / 30)
-    optimizer = tfadam.torch.resume(model, folder / "model.ckpt", lr=rate, weight_decay=0.01, global_clipnorm=1.0)
+    optimizer = tfadam.torch.resume(
+        model, folder / "model.ckpt", lr=rate, weight_decay=0.01, global_clipnorm=1.0, accept="assumed"
+    )
     losses = torch_losses(lambda x: model(x).logits, optimizer, list(zip(recorded["words"], recorded["targets"])))
     assert_same_losses(losses, recorded["losses"])

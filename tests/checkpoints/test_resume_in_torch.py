@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import keras
 import numpy as np
@@ -35,8 +34,6 @@ from torch import nn
 import tfadam
 from tfadam.torch import resume, save
 
-pytestmark = pytest.mark.filterwarnings("ignore:The run from")
-
 
 @pytest.mark.parametrize("writer", [KERAS_3, KERAS_2], ids=["keras 3", "keras 2"])
 @pytest.mark.parametrize("network", NETWORKS)
@@ -51,7 +48,7 @@ def test_every_layout_from_every_format(network, writer, tmp_path):
     for name in names:
         model = build_in_torch()
         example = None if isinstance(model, nn.Sequential) else prepare(data[0][0])
-        unstored = {} if name in ("m.keras", "m.h5") else {"eps": 1e-4}
+        unstored = {} if name in ("m.keras", "m.h5") else {"eps": 1e-4, "betas": (0.9, 0.999), "accept": "order"}
         optimizer = resume(model, tmp_path / name, example=example, **unstored)
         assert_same_losses(torch_losses(model, optimizer, data[STOP:], prepare), expected)
 
@@ -65,9 +62,7 @@ def test_the_settings_come_whole_and_survive_the_state_dict(tmp_path):
     source = chain(keras, (4,), keras.layers.Dense(5, "tanh", trainable=False), keras.layers.Dense(4))
     expected = keras_run(source, optimizer, DATA, tmp_path / "m.keras")
     model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4))
-    with pytest.warns(UserWarning, match="excluded from weight decay") as caught:
-        optimizer = resume(model, tmp_path / "m.keras")
-    assert len(caught) == 1
+    optimizer = resume(model, tmp_path / "m.keras", exclude_from_weight_decay=[])
     assert [param.requires_grad for param in model.parameters()] == [False, False, True, True]
 
     losses = torch_losses(model, optimizer, DATA[STOP : STOP + 3])
@@ -80,13 +75,9 @@ def test_the_settings_come_whole_and_survive_the_state_dict(tmp_path):
 def test_a_faithful_resume_says_nothing_and_a_norm_that_differs_is_named(tmp_path):
     source = chain(keras, (4,), keras.layers.BatchNormalization(), keras.layers.Dense(4))
     keras_run(source, keras.optimizers.Adam(), DATA, tmp_path / "m.keras")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        resume(nn.Sequential(nn.BatchNorm1d(4, 1e-3, 0.01), nn.Linear(4, 4)), tmp_path / "m.keras")
-    with pytest.warns(
-        UserWarning, match=r"(?s)epsilon 1e-05, but the run had 0.001.*momentum 0.1, but the run had 0.01"
-    ):
-        resume(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4)), tmp_path / "m.keras")
+    resume(nn.Sequential(nn.BatchNorm1d(4, 1e-3, 0.01), nn.Linear(4, 4)), tmp_path / "m.keras")
+    differences = r"(?s)outputs: .*epsilon 1e-05, but the run had 0.001.*layers: .*momentum 0.1, but the run had 0.01"
+    assert_refused(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4)), tmp_path / "m.keras", differences)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +95,7 @@ def test_a_faithful_resume_says_nothing_and_a_norm_that_differs_is_named(tmp_pat
 def test_from_a_session_to_torch_and_back(predict, build, data, tmp_path):
     expected, last_values = session_run(predict, data, save_to=tmp_path / "model.ckpt")
     model = build()
-    optimizer = resume(model, tmp_path)
+    optimizer = resume(model, tmp_path, accept="assumed")
     losses = torch_losses(model, optimizer, data[STOP : STOP + 5])
     save(model, optimizer, tmp_path / "back/model.ckpt", like=tmp_path)
     rest, values = session_run(predict, data[STOP + 5 :], restore=tf.train.latest_checkpoint(tmp_path / "back"))
@@ -124,7 +115,9 @@ def test_from_an_object_based_checkpoint_to_torch_and_back(network, writer, tmp_
     source, original = build(k), make_optimizer()
     expected = keras_run(source, original, data[: STOP + 4], tmp_path / "ck")
     model = build_in_torch()
-    optimizer = resume(model, tmp_path / "ck", example=prepare(data[0][0]), eps=1e-4)
+    optimizer = resume(
+        model, tmp_path / "ck", example=prepare(data[0][0]), eps=1e-4, betas=(0.9, 0.999), accept="order"
+    )
     losses = torch_losses(model, optimizer, data[STOP : STOP + 2], prepare)
     save(model, optimizer, tmp_path / "back", like=tmp_path / "ck")
     tf.train.Checkpoint(model=source, optimizer=original).read(str(tmp_path / "back")).assert_consumed()
@@ -224,8 +217,8 @@ def test_a_file_without_state_starts_afresh_and_an_unknown_rate_is_asked_for(tmp
     weights = {"d/kernel": np.float32([[1, 2], [3, 4]])}
     tfadam.checkpoint.write(tmp_path / "bare", weights)
     model = nn.Linear(2, 2, bias=False)
-    with pytest.warns(UserWarning, match="starts afresh"):
-        optimizer = resume(model, tmp_path / "bare", lr=0.5)
+    assert_refused(model, tmp_path / "bare", "To start Adam afresh")
+    optimizer = resume(model, tmp_path / "bare", lr=0.5)
     assert (model.weight.tolist(), optimizer.param_groups[0]["lr"], model.weight.requires_grad) == (
         [[1, 3], [2, 4]],
         0.5,
@@ -235,7 +228,7 @@ def test_a_file_without_state_starts_afresh_and_an_unknown_rate_is_asked_for(tmp
     tfadam.checkpoint.write(tmp_path / "run", weights, tfadam.AdamState(weights, weights, 0.5**4, 0.75**4))
     assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "learning rate")
     assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "do not fit 0.9 and 0.999", lr=0.1)
-    assert resume(model, tmp_path / "run", lr=0.1, betas=(0.5, 0.75)).export_state().step == 3
+    assert resume(model, tmp_path / "run", lr=0.1, betas=(0.5, 0.75), eps=1e-8).export_state().step == 3
 
 
 def test_each_network_of_a_gan_takes_its_own_optimizer(tmp_path):
@@ -255,7 +248,7 @@ def test_each_network_of_a_gan_takes_its_own_optimizer(tmp_path):
     )
     for name, model in ("generator", nn.Linear(4, 4)), ("critic", nn.Linear(4, 1)):
         expected = keras_losses(networks[name], optimizers[name], data[name][STOP:])
-        assert_same_losses(torch_losses(model, resume(model, tmp_path / "ck"), data[name][STOP:]), expected)
+        assert_same_losses(torch_losses(model, resume(model, tmp_path / "ck", eps=1e-7), data[name][STOP:]), expected)
 
 
 def test_a_damaged_moment_is_met_before_anything_changes(tmp_path):
@@ -263,4 +256,4 @@ def test_a_damaged_moment_is_met_before_anything_changes(tmp_path):
     tfadam.checkpoint.write(tmp_path / "run", weights, tfadam.Adam(weights).export_state())
     data = tmp_path / "run.data-00000-of-00001"
     data.write_bytes(data.read_bytes()[:-1] + b"\1")
-    assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "checksum", lr=0.1)
+    assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "checksum", lr=0.1, accept="assumed")

@@ -124,6 +124,9 @@ def test_name_based_pairing_and_reset(build, expected, tmp_path, command):
     else:
         assert_same_tensors(ck.tensors, values)
 
+    if build is twice:  # its second Adam has other betas, and no .meta tells them
+        assert "--betas" in command("reset", ck.path, tmp_path / "fresh", fails=True)
+        return
     command("reset", ck.path, tmp_path / "fresh")
     restored = in_session(build, restore=tmp_path / "fresh", steps=0)
     for key, value in restored.items():
@@ -228,7 +231,9 @@ def test_900_steps_in_tensorflow_50_here_and_50_there(front_end, tmp_path):
     else:
         model = torch.nn.Linear(7, 5)
         optimizer = tfadam.torch.Adam(model.named_parameters(), 0.01)
-        tfadam.torch.restore(model, optimizer, ck, {"fc/kernel": "weight", "fc/bias": "bias"})
+        tfadam.torch.restore(
+            model, optimizer, ck, {"fc/kernel": "weight", "fc/bias": "bias"}, accept="gradients"
+        )  # they were fed
         for step in middle:
             model.weight.grad, model.bias.grad = torch.tensor(step["fc/kernel"]).T, torch.tensor(step["fc/bias"])
             optimizer.step()
@@ -339,7 +344,7 @@ def test_a_renamed_scope_restores_into_the_renamed_graph(version, tmp_path, comm
 
     values = in_session(lambda: build("old"), tmp_path / "model", write_version=version)
     command("rename", tmp_path / "model", tmp_path / "renamed", "^old/", "new/")
-    restored = in_session(lambda: build("new"), restore=tf.train.latest_checkpoint(tmp_path), steps=0)
+    restored = in_session(lambda: build("new"), restore=tmp_path / "renamed", steps=0)
     assert_same_tensors(restored, {key.replace("old", "new"): value for key, value in values.items()})
 
 
@@ -382,7 +387,7 @@ def test_a_written_bundle_joins_the_folders_list(tmp_path):
     assert again.checkpoints == [*earlier, str(tmp_path / "ours")]
 
 
-def test_a_rate_or_a_clipping_in_the_graph_is_unsupported(tmp_path):
+def test_a_rate_that_the_graph_computes_is_unsupported_and_its_clipping_is_read(tmp_path):
     def build():
         w = variable("w")
         rate = v1.train.exponential_decay(0.1, v1.train.get_or_create_global_step(), 2, 0.5)
@@ -392,9 +397,9 @@ def test_a_rate_or_a_clipping_in_the_graph_is_unsupported(tmp_path):
     in_session(build, tmp_path / "model", meta=True)
     (state,) = checkpoint.read(tmp_path / "model").optimizers
     assert "learning_rate" not in state.settings
-    rate, clipping = state.unsupported
+    (rate,) = state.unsupported
     assert "computes learning_rate" in rate
-    assert "clip_by_global_norm" in clipping
+    assert state.settings["global_clipnorm"] == 1.0
 
 
 def test_a_v1_file_with_quantized_numbers(tmp_path, command):

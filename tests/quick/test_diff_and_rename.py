@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import ODD, STATE, WEIGHTS, contents
 
-from tfadam import AdamState, checkpoint
+from tfadam import checkpoint
 from tfadam._cli import main
 
 
@@ -87,15 +87,6 @@ def test_a_dry_run_lists_the_names_and_keras_files_are_refused(tmp_path, command
     assert "head/kernel/ExponentialMovingAverage" in printed
     assert "NAME.safetensors" in command("rename", ODD / "schedule-h5", tmp_path / "out.h5", "out", "head", fails=True)
     assert not list(tmp_path.iterdir())
-
-
-def test_write_warns_when_it_loses_the_count_or_the_variant(tmp_path):
-    import tfadam
-
-    with pytest.warns(UserWarning, match="count, 100000, is lost"):
-        checkpoint.write(tmp_path / "a", WEIGHTS, AdamState(STATE.m, STATE.v, 0.0, 0.0, 100_000))
-    with pytest.warns(UserWarning, match="variant 'keras' is lost"):
-        checkpoint.write(tmp_path / "b", WEIGHTS, tfadam.Adam({"w": WEIGHTS["w"]}, variant="keras").export_state())
 
 
 def test_write_refuses_weights_without_their_object_graph(tmp_path):

@@ -173,14 +173,6 @@ def test_a_bug_of_ours_is_not_blamed_on_the_file(prefix, monkeypatch):
         checkpoint.read(prefix)
 
 
-def test_a_folder_whose_latest_checkpoint_is_missing_says_so(prefix, capsys):
-    (prefix.parent / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-9"\n')
-    with pytest.warns(UserWarning, match="'model.ckpt-9' as the latest, but its files are missing"):
-        assert checkpoint.read(prefix.parent).path == prefix
-    assert main(["strip", str(prefix.parent), str(prefix.parent / "out")]) == 0
-    assert "model.ckpt-9" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("suffix", [".index", ".data-00000-of-00001"])
 def test_a_git_lfs_pointer_in_a_bundle_or_a_folder_is_named(prefix, suffix, command):
     pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
@@ -195,21 +187,21 @@ def test_an_unreadable_neighbour_does_not_fail_a_sound_file(prefix, monkeypatch)
     open_file = Path.open
 
     def refuse_neighbours(path, *arguments, **options):
-        if path.suffix in (".meta", ".log") or path.name == "checkpoint":
+        if path.suffix in (".meta", ".log"):
             raise PermissionError(errno.EACCES, "Permission denied", str(path))
         return open_file(path, *arguments, **options)
 
-    for name in f"{prefix.name}.meta", "train.log":
-        (prefix.parent / name).write_text("private")
+    (prefix.parent / "checkpoint").rename(prefix.parent / "train.log")
     monkeypatch.setattr(Path, "open", refuse_neighbours)
-    assert "Permission denied" in checkpoint.read(prefix).notes[0]
-    with pytest.warns(UserWarning, match=r"train\.log was passed over"):
-        assert checkpoint.read(prefix.parent).path == prefix
+    assert checkpoint.read(prefix.parent).path == prefix
+    Path(f"{prefix}.meta").touch()
+    with pytest.raises(checkpoint.CheckpointError, match=r"\.meta cannot be read"):
+        checkpoint.read(prefix)
 
 
 @pytest.mark.parametrize("name", ["model[1].ckpt-7.meta", "checkpoint", "pipe.safetensors"])
 def test_force_replaces_only_the_outputs_own_files(prefix, name, command):
-    Path(f"{prefix}.meta").write_bytes(b"")
+    shutil.copy(ODD / "tf1-ema/model.ckpt.meta", f"{prefix}.meta")
     if name.startswith("pipe"):
         getattr(os, "mkfifo", os.mkdir)(prefix.parent / name)
     before = snapshot(prefix.parent)
@@ -252,3 +244,18 @@ def test_inspect_holds_no_whole_tensor(tmp_path, command):
     assert peak < w.nbytes / 3
     assert "the powers belong to other betas" in printed
     assert "differ by less than 0.01%" in printed
+
+
+def test_layout_2_gets_the_variant_that_its_writer_mistook():
+    """The fixture is `convert --state` of an .h5 with the AdamW of Keras 2.11 and later."""
+    (state,) = checkpoint.read(ROOT / "tests/fixtures/layout-2-adamw.safetensors").optimizers
+    assert (state.settings["variant"], state.settings["weight_decay"], state.step) == ("keras", 0.004, 3)
+
+
+def test_layout_3_still_opens():
+    """The fixture is `convert --state` of the same .h5, which also has a regularizer and a loss scale."""
+    ck = checkpoint.read(ROOT / "tests/fixtures/layout-3.safetensors")
+    assert contents(ck.tensors) == contents(checkpoint.read(ROOT / "tests/fixtures/layout-2-adamw.safetensors").tensors)
+    findings = ck._contents.findings
+    assert [(each.layer, each.weight, each.l2) for each in findings.penalties] == [(("dense",), "kernel", 0.01)]
+    assert findings.optimizers[0].loss_scale_options == {"initial_scale": 64, "dynamic_growth_steps": 7}

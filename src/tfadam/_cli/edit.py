@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
+import functools
 import signal
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from tfadam._cli import output, source
 from tfadam._cli.output import Commands
-from tfadam.checkpoint import _output
+from tfadam.checkpoint import _destination, _output
 from tfadam.checkpoint._edits import convert, rename, reset, strip
 from tfadam.checkpoint._edits.plan import Plan
 from tfadam.checkpoint._read import Contents
@@ -22,9 +22,9 @@ def register(commands: Commands) -> None:
     ) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=about, description=f"{about}. The source is never changed.")
         source.add_arguments(parser, "SRC")
-        parser.add_argument("destination", metavar="DST", type=Path, help=destination)
+        parser.add_argument("destination", metavar="DST", help=destination)
         parser.add_argument("--force", action="store_true", help="replace DST if it exists")
-        parser.set_defaults(run=run)
+        parser.set_defaults(run=functools.partial(_with_destination, run))
         return parser
 
     parser = add(
@@ -68,6 +68,11 @@ def register(commands: Commands) -> None:
     parser.add_argument("--dry-run", action="store_true", help="list the new names, and write nothing")
 
 
+def _with_destination(run: Callable[[argparse.Namespace], None], arguments: argparse.Namespace) -> None:
+    arguments.destination = _destination.parse(arguments.destination)
+    run(arguments)
+
+
 def _convert(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
     _write(arguments, contents, convert.convert(contents, arguments.destination, arguments.state, arguments.ema))
@@ -75,7 +80,7 @@ def _convert(arguments: argparse.Namespace) -> None:
 
 def _strip(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
-    _write(arguments, contents, strip.strip(contents, arguments.destination))
+    _write(arguments, contents, strip.strip(contents))
 
 
 def _reset(arguments: argparse.Namespace) -> None:
@@ -109,7 +114,13 @@ def _write(arguments: argparse.Namespace, contents: Contents, plan: Plan) -> Non
     try:
         with _cleaning_up_when_killed(), output.progress("Writing", total) as advance:
             notes = _output.write(
-                destination, plan.kind, plan.draft, force=arguments.force, protected=contents.source, progress=advance
+                destination,
+                plan.kind,
+                plan.draft,
+                force=arguments.force,
+                becomes_latest=False,
+                protected=contents.source,
+                progress=advance,
             )
     except OSError as error:
         if error.strerror is None:

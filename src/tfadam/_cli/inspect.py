@@ -56,7 +56,7 @@ def _as_data(contents: Contents, survey: Survey) -> dict[str, object]:
         "optimizers": [_optimizer_as_data(state, found, gap) for state, found, gap in optimizers],
         "not_finite": survey.not_finite,
         "unpaired": contents.findings.unpaired,
-        "notes": [*contents.source.doubts, *contents.findings.notes],
+        "notes": contents.findings.notes,
         "tensors": [
             {"key": key, "dtype": each.dtype, "shape": each.shape, "bytes": each.nbytes, "role": _role(contents, key)}
             for key, each in contents.source.tensors.items()

@@ -1,12 +1,9 @@
 """The arguments that name a checkpoint, and supply what it cannot tell."""
 
 import argparse
-import sys
-import warnings
 from typing import Any
 
 from tfadam import checkpoint
-from tfadam._cli.output import printable
 from tfadam.checkpoint._read import Contents, contents_of
 
 HELP = "a checkpoint: its prefix, any of its files, or its folder"
@@ -44,10 +41,4 @@ def read(arguments: argparse.Namespace) -> Contents:
 
 
 def open_checkpoint(path: str, **hints: Any) -> Contents:
-    """Its doubts are printed as plain lines, not as Python's warnings."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        contents = contents_of(checkpoint.read(path, **hints))
-    if contents.source.doubts:
-        print(f"tfadam: {printable(' '.join(contents.source.doubts))}", file=sys.stderr)
-    return contents
+    return contents_of(checkpoint.read(path, **hints))

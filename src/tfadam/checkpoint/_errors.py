@@ -41,9 +41,10 @@ def damaged_if(path: Path, *raised: type[Exception]) -> Iterator[None]:
         raise damaged(path, f"{type(error).__name__}: {error}") from error
 
 
-def check_expansion(path: Path, what: str, stored: int, expanded: int) -> None:
+def check_expansion(path: Path, stored: int, expanded: int) -> None:
+    """Raises if a whole checkpoint of `stored` bytes, or what has been seen of it so far, expands too far."""
     if expanded > max(_ALWAYS_EXPANDED, _MOST_EXPANSION * stored):
         raise CheckpointError(
-            f"{path}: {what} would expand from {stored:,} to {expanded:,} bytes. Past {_ALWAYS_EXPANDED >> 20} "
+            f"{path} would expand from {stored:,} to {expanded:,} bytes. Past {_ALWAYS_EXPANDED >> 20} "
             f"MiB the limit is {_MOST_EXPANSION} times. If the file is sound, save it without compression."
         )

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfadam._clock import Clock, count_steps, replay_power
+from tfadam._messages import Caution
+from tfadam._schedules import ByBatches, StoredSchedule
 from tfadam._settings import Settings
 from tfadam._state import AdamState, Array
 from tfadam._variants import VARIANTS
@@ -77,13 +79,13 @@ class Checkpoint:
         self.tensors: Mapping[str, Array] = Tensors(source.tensors, object_graph)
         self.weights: Mapping[str, Array] = Tensors(contents.weights, object_graph)
         self.unpaired = tuple(contents.findings.unpaired)
-        self.notes = (*source.doubts, *contents.findings.notes)
+        self.notes = tuple(contents.findings.notes)
 
     @property
     def optimizers(self) -> list[StoredAdam]:
         """Each Adam optimizer. It warns if some moments are `unpaired`, or may be paired wrongly."""
         if self.unpaired or any(Topic.PAIRING in found.unsupported for found in self._contents.findings.optimizers):
-            warnings.warn(f"{self.path}: {' '.join(self.notes)}", stacklevel=2)
+            warnings.warn(f"{self.path}: {' '.join(self.notes)}", Caution, stacklevel=2)
         return list(self._contents.optimizers)
 
     def __repr__(self) -> str:
@@ -96,6 +98,11 @@ def contents_of(ck: Checkpoint) -> Contents:
 
 def origin_of(state: AdamState | None) -> Origin | None:
     return state._origin if isinstance(state, StoredAdam) else None
+
+
+def found_of(state: StoredAdam) -> Found:
+    assert state._origin is not None
+    return state._origin.found
 
 
 def read(
@@ -126,8 +133,6 @@ def read(
     findings = _pairing.find(source, Hints(owners.get if isinstance(owners, Mapping) else owners, trainable))
     for found in findings.optimizers:
         found.settings = given | found.settings
-    if source.doubts:
-        warnings.warn(" ".join(source.doubts), stacklevel=2)
     return Checkpoint(contents_from(source, findings))
 
 
@@ -146,6 +151,9 @@ def stored_adam(origin: Origin) -> StoredAdam:
     defaults = {"beta1": 0.9, "beta2": 0.999, "epsilon": VARIANTS[found.settings["variant"]].default_epsilon}
     settings = defaults | found.settings
     assumed = [name for name in defaults if name not in found.settings] + found.assumed
+    batches_per_step = int(found.keras_options.get("gradient_accumulation_steps", 1))
+    if batches_per_step > 1 and isinstance(rate := settings.get("learning_rate"), StoredSchedule):
+        settings["learning_rate"] = ByBatches.of(rate, batches_per_step)
     betas_are_assumed = "beta2" in assumed
     clock = _clock(source, found, settings["beta1"], settings["beta2"], betas_are_assumed)
     if found.step is None and clock.step is not None and betas_are_assumed:

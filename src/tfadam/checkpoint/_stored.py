@@ -32,6 +32,7 @@ class Stored:
     crc: int | None = None  # of its bytes, where reading them verifies it
     records: Sequence["Record"] = ()  # how a bundle holds it, so that another can hold it the same way
     quantized_code: int | None = None  # TensorFlow's code for a dtype that NumPy knows only as plain integers
+    part_rows: tuple[int, ...] = ()  # how many rows each part has, if it is a variable that is partitioned by rows
 
     def chunks(self) -> Iterator[Chunk]:
         """The bytes in C order, a piece at a time where the format allows."""

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
@@ -10,10 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from tfadam import _state
-from tfadam._clock import has_underflowed
 from tfadam._settings import as_tensorflow_reads
 from tfadam._state import AdamState
-from tfadam.checkpoint import _formats, _output, _stored
+from tfadam.checkpoint import _destination, _formats, _output, _stored
 from tfadam.checkpoint._formats import bundle
 from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._formats.source import Draft, Naming
@@ -38,8 +36,9 @@ def write(
         state: That of each optimizer, in the order of their creation. Moments take their variable's dtype.
         like: The stored optimizer, or one for each state, whose names to use. Without it they are
             `w/Adam`, `w/Adam_1` and `beta1_power`, which a graph with scopes does not find.
-        force: Replace a checkpoint at `prefix`.
+        force: Replace a checkpoint at `prefix`, and remove a `.meta` of another run there.
     """
+    destination = _destination.parse(prefix)
     states = _as_list(state)
     likes = _as_list(like)
     if likes and len(likes) != len(states):
@@ -50,19 +49,19 @@ def write(
     origins = [origin_of(each) for each in likes or states]
     object_graph = _object_graph(weights, tensors, origins)
 
-    losses = []
     for each, origin in zip(states, origins):
         if origin and (origin.findings.name_based or origin.source.naming is Naming.OBJECT_GRAPH):
-            losses += add_under_stored_names(tensors, each, origin)
+            _check_variant(each, origin.found.settings["variant"])
+            add_under_stored_names(tensors, each, origin)
         elif object_graph is None:
-            losses += add_under_default_names(tensors, each)
+            _check_variant(each, "tf1")
+            add_under_default_names(tensors, each)
         else:
             raise ValueError("the object graph has no place for this state. Pass the stored optimizer as like.")
     if object_graph is not None:
-        tensors[bundle.OBJECT_GRAPH] = _restricted(object_graph, tensors, Path(prefix))
-    notes = _output.write(Path(prefix), _formats.BUNDLE, Draft(tensors), force=force)
-    if losses or notes:
-        warnings.warn(" ".join([*losses, *notes]), stacklevel=2)
+        tensors[bundle.OBJECT_GRAPH] = _restricted(object_graph, tensors, destination)
+    source = next((origin.source for origin in origins if origin), None)
+    _output.write(destination, _formats.BUNDLE, Draft(tensors), force=force, becomes_latest=True, origin=source)
 
 
 def _as_list(states: AdamState | Sequence[AdamState] | None) -> list[AdamState]:
@@ -95,8 +94,8 @@ def _restricted(object_graph: Stored, tensors: dict[str, Stored], prefix: Path) 
     return graph.restricted_to(tensors)
 
 
-def add_under_default_names(tensors: dict[str, Stored], state: AdamState) -> list[str]:
-    """As `tf.train.AdamOptimizer` names them in a graph without scopes. Returns sentences on what is lost."""
+def add_under_default_names(tensors: dict[str, Stored], state: AdamState) -> None:
+    """Adds the state as `tf.train.AdamOptimizer` names it in a graph without scopes."""
     if state.vhat is not None:
         raise ValueError("TensorFlow's AdamOptimizer has no AMSGrad. Set state.vhat to None to drop it.")
     for variable, moments in _moments_by_variable(tensors, state).items():
@@ -104,10 +103,9 @@ def add_under_default_names(tensors: dict[str, Stored], state: AdamState) -> lis
             tensors[unused(f"{variable}/Adam", tensors)] = moment
     for name, power in zip(("beta1_power", "beta2_power"), _powers(state)):
         tensors[unused(name, tensors)] = _stored.in_memory(power)
-    return _losses(state, stored_variant="tf1", has_counter=False)
 
 
-def add_under_stored_names(tensors: dict[str, Stored], state: AdamState, origin: Origin) -> list[str]:
+def add_under_stored_names(tensors: dict[str, Stored], state: AdamState, origin: Origin) -> None:
     source, findings, found = origin
     written = {}
     for variable, moments in _moments_by_variable(tensors, state).items():
@@ -133,7 +131,6 @@ def add_under_stored_names(tensors: dict[str, Stored], state: AdamState, origin:
         if state.step is None:
             raise ValueError(f"{found.name!r} needs the count. Set state.step to the number of steps taken.")
         tensors[found.counter] = _stored.in_memory(np.array(state.step, source.tensors[found.counter].dtype))
-    return _losses(state, found.settings["variant"], has_counter=found.counter is not None)
 
 
 def _moments_by_variable(weights: Mapping[str, Stored], state: AdamState) -> dict[str, dict[str, Stored]]:
@@ -157,15 +154,16 @@ def _powers(state: AdamState) -> list[npt.ArrayLike]:
     return [as_tensorflow_reads(state.beta1_power), as_tensorflow_reads(state.beta2_power)]
 
 
-def _losses(state: AdamState, stored_variant: str, has_counter: bool) -> list[str]:
-    losses = []
-    powers_tell_nothing = state.beta1_power is None or all(map(has_underflowed, _powers(state)))
-    if state.step is not None and not has_counter and powers_tell_nothing:
-        losses.append(f"The count, {state.step}, is lost: the bundle keeps only the powers, which have underflowed.")
+def _check_variant(state: AdamState, stored_variant: str) -> None:
     variant = state.settings.get("variant") if isinstance(state, StoredAdam) else _state.exporting_variant(state)
     if variant not in (None, stored_variant):
-        losses.append(f"The variant {variant!r} is lost: the bundle reads as {stored_variant!r}, whose rule differs.")
-    return losses
+        raise ValueError(
+            f"the state is of the variant {variant!r}, but the bundle would read as {stored_variant!r}, whose rule "
+            "differs. Pass as like an optimizer from a bundle that the run's own program wrote, or keep the run in "
+            "its framework's own file, or convert its checkpoint to NAME.safetensors with --state. To change the rule "
+            f"on purpose, import the state into an optimizer with variant={stored_variant!r}, and export it from "
+            "there. Nothing was written."
+        )
 
 
 def unused(name: str, taken: Container[str]) -> str:

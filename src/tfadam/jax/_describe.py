@@ -2,15 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from tfadam.checkpoint._matching import layouts, order, variables
-from tfadam.checkpoint._matching.layers import RECURRENT_KIND_BY_GATES, Kind, Layer, Model, Part
-from tfadam.checkpoint._matching.order import Position
-from tfadam.checkpoint._matching.variables import Place, Variable
+from tfadam._resume import layouts, order, variables
+from tfadam._resume.clipping import Share
+from tfadam._resume.layers import RECURRENT_KIND_BY_GATES, Host, Kind, Layer, Model, Part
+from tfadam._resume.order import Position
+from tfadam._resume.variables import Place, Variable
 from tfadam.jax._state import Tree, leaves_by_name
 
 _COLLECTIONS = ("params", "batch_stats")
@@ -20,6 +21,16 @@ _CELL_PART = re.compile(r"[ih][ifgorzn]?_?|dense_[ih]")
 _GRU_REFUSAL = (
     "flax's GRU cell has one bias for each of two gates where Keras trains two, so they would move half as fast"
 )
+
+
+class _Jax(Host):
+    def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
+        terms = [f"{factor} * jnp.{function}(w).sum()" for factor, function in ((l1, "abs"), (l2, "square")) if factor]
+        leaves = ["params" + "".join(f"[{part!r}]" for part in name.split("/")) for name in names]
+        return f"loss += sum({' + '.join(terms)} for w in [{', '.join(leaves)}])"
+
+    def can_clip(self, shares: Sequence[Share]) -> bool:
+        return len(shares) == 1
 
 
 def describe(params: Tree) -> Model:
@@ -37,7 +48,7 @@ def describe(params: Tree) -> Model:
         if layer.traits.get("is_transposed") and layer.shapes["kernel"][-1] == layer.shapes["kernel"][-2]:
             doubt = "flax flips a transposed convolution's kernel and swaps its channels, unless transpose_kernel=True"
             layer.parts["kernel"] = [part._replace(doubt=doubt) for part in layer.parts["kernel"]]
-    return Model(cells + others, {name: jnp.shape(leaf) for name, leaf in leaves.items()}, aliases={})
+    return Model(cells + others, {name: jnp.shape(leaf) for name, leaf in leaves.items()}, aliases={}, host=_Jax())
 
 
 def _is_float(leaf: jax.Array) -> bool:

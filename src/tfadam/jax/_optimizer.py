@@ -1,6 +1,7 @@
 """`adam`, and the transformation that it returns."""
 
 import functools
+from collections.abc import Mapping
 from typing import cast
 
 import jax
@@ -28,11 +29,15 @@ class Transformation(optax.GradientTransformationExtraArgs):
         mask: Mask,
         *,
         frozen: frozenset[str] = frozenset(),
+        variables: Mapping[str, int] | None = None,
         mu_dtype: DTypeLike | None = None,
     ) -> "Transformation":
-        """`frozen` has the names of leaves whose gradients are ignored."""
+        """`frozen` has the names of leaves whose gradients are ignored.
+
+        Leaves with the same number in `variables` are one variable of a resumed run, and have one norm under clipnorm.
+        """
         init = functools.partial(_init, settings, mu_dtype)
-        update = functools.partial(_update.update, settings, mask, frozen)
+        update = functools.partial(_update.update, settings, mask, frozen, variables or {})
         transformation = cls(cast(optax.TransformInitFn, init), cast(optax.TransformUpdateExtraArgsFn, update))
         transformation._settings = settings
         return transformation
@@ -110,7 +115,7 @@ def adam(
         )
     settings = settings.checked(_is_traced)
     if _is_traced(weight_decay) and isinstance(variant, Unstated):  # only the running program knows if it is zero
-        jax.debug.callback(lambda decay: Settings(weight_decay=decay).checked(), weight_decay)
+        jax.debug.callback(lambda decay: Settings(weight_decay=float(decay)).check_meaning_of_decay(), weight_decay)
     return Transformation.create(settings, mask, mu_dtype=mu_dtype)
 
 

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfadam import _state
+from tfadam._resume import run, table
+from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.layers import STATISTICS
+from tfadam._resume.links import Link
+from tfadam._resume.open_points import Accept
+from tfadam._resume.run import Path, Run
+from tfadam._resume.table import Table
 from tfadam._settings import Settings
 from tfadam._state import Array
-from tfadam.checkpoint._matching import owner, run, table
-from tfadam.checkpoint._matching.corrections import Layouts, Names
-from tfadam.checkpoint._matching.layers import STATISTICS
-from tfadam.checkpoint._matching.links import Link
-from tfadam.checkpoint._matching.run import Path, Run
-from tfadam.checkpoint._matching.table import Table
 from tfadam.jax._describe import describe
 from tfadam.jax._optimizer import Transformation, adam
 from tfadam.jax._state import State, Tree, leaves_by_name, placed_like, shaped_like, with_clock, zero_moment
@@ -24,7 +25,13 @@ _OPTAX_SPELLING = {"beta1": "b1", "beta2": "b2", "epsilon": "eps"}
 
 
 def resume(
-    params: Tree, path: Path, *, names: Names | None = None, layouts: Layouts | None = None, **settings: Any
+    params: Tree,
+    path: Path,
+    *,
+    accept: Accept = (),
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+    **settings: Any,
 ) -> tuple[Tree, Transformation, State]:
     """The run's weights in the structure of `params`, the transformation that continues it, and its state.
 
@@ -32,9 +39,9 @@ def resume(
     `params` and `batch_stats`, in one dict. The transformation leaves alone whatever the run did not train.
     `tfadam.torch.resume` describes the other arguments.
     """
-    prepared = run.prepare(path, describe(params), names, layouts, settings)
+    prepared = run.prepare(path, describe(params), accept, names, layouts, settings)
+    prepared.check()
     transformation = _transformation(prepared, params)
-    prepared.warn(stacklevel=2)
 
     leaves = leaves_by_name(params)
     constants = {
@@ -55,10 +62,17 @@ def resume(
     return new_params, transformation, with_clock(prepared.clock, moments)
 
 
-def match(params: Tree, path: Path, *, names: Names | None = None, layouts: Layouts | None = None) -> Table:
-    """The table of source, target and layout that `resume` would follow."""
-    found = owner.resolve(*run.open_run(path), describe(params), names, layouts).match
-    return Table(found.links, found.constants)
+def match(
+    params: Tree,
+    path: Path,
+    *,
+    accept: Accept = (),
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+    **settings: Any,
+) -> Table:
+    """Return the table of source, target and layout that `resume` would follow, with its open points."""
+    return run.prepare(path, describe(params), accept, names, layouts, settings).table()
 
 
 def _transformation(prepared: Run, params: Tree) -> Transformation:
@@ -69,7 +83,9 @@ def _transformation(prepared: Run, params: Tree) -> Transformation:
         mask = shaped_like(params, (name not in prepared.not_decayed for name in leaves_by_name(params)))
     statistics = {link.name for link in prepared.match.links if link.role in STATISTICS}
     settings = Settings.from_arguments(prepared.settings).checked()
-    return Transformation.create(settings, mask, frozen=frozenset(prepared.frozen | statistics))
+    shares = prepared.clipnorm_shares()
+    variables = {name: own[0].variable for name, own in shares.items() if len(own) == 1}
+    return Transformation.create(settings, mask, frozen=frozenset(prepared.frozen | statistics), variables=variables)
 
 
 def _filled(

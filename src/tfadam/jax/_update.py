@@ -1,7 +1,7 @@
 """One step over a tree of parameters."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -44,6 +44,7 @@ def update(
     settings: Settings,
     mask: Mask,
     frozen: frozenset[str],
+    variables: Mapping[str, int],
     gradients: optax.Updates,
     state: State,
     params: optax.Params | None = None,
@@ -64,7 +65,7 @@ def update(
 
     results = [
         _unchanged(leaf) if g is None else _updated(options, scalars_for(g.dtype), leaf, g)
-        for leaf, g in zip(leaves, _clipped_gradients(leaves, settings))
+        for leaf, g in zip(leaves, _clipped_gradients(leaves, settings, variables))
     ]
     step_size = scalars_for(np.dtype(np.float32)).step_size
     return shaped_like(state.m, (_narrowed(result.change, leaf) for result, leaf in zip(results, leaves))), State(
@@ -127,7 +128,7 @@ def _has_16_bit_leaves(tree: Tree) -> bool:
     return any(getattr(leaf, "dtype", None) in (jnp.float16, jnp.bfloat16) for leaf in jax.tree.leaves(tree))
 
 
-def _clipped_gradients(leaves: list[_Leaf], settings: Settings) -> list[jax.Array | None]:
+def _clipped_gradients(leaves: list[_Leaf], settings: Settings, variables: Mapping[str, int]) -> list[jax.Array | None]:
     present = {position: _checked_gradient(leaf) for position, leaf in enumerate(leaves) if _is_updated(leaf)}
     clipped = _clipping.clipped(
         OPS,
@@ -135,6 +136,7 @@ def _clipped_gradients(leaves: list[_Leaf], settings: Settings) -> list[jax.Arra
         settings,
         cast_like=lambda value, like: jnp.asarray(value, like.dtype),
         reduce_sum=jnp.sum,
+        variables=[variables.get(leaves[position].name, leaves[position].name) for position in present],
     )
     by_position = dict(zip(present, clipped))
     return [by_position.get(position) for position in range(len(leaves))]

@@ -1,20 +1,32 @@
 """A Keras model as the matching sees it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import keras
 
+from tfadam._resume import keras_graph, variables
+from tfadam._resume.keras_graph import GraphName
+from tfadam._resume.layers import Host, Model
+from tfadam._resume.order import Assumed
+from tfadam._resume.variables import Place, Variable
 from tfadam.checkpoint import _json
-from tfadam.checkpoint._matching import keras_graph, variables
-from tfadam.checkpoint._matching.keras_graph import GraphName
-from tfadam.checkpoint._matching.layers import Model
-from tfadam.checkpoint._matching.order import Assumed
-from tfadam.checkpoint._matching.variables import Place, Variable
+from tfadam.checkpoint._pairing import keras_penalties
+from tfadam.checkpoint._pairing.found import Constraint, Penalty
 from tfadam.keras._variables import dtype_of
 
 _TRAITS = ("epsilon", "momentum", "reset_after", "strides", "dilation_rate")
+
+
+class _Keras(Host):
+    is_keras = True
+
+    def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
+        arguments = " and ".join(
+            f"{name.rpartition('/')[2]}_regularizer of {name.rpartition('/')[0]}" for name in names
+        )
+        return f"keras.regularizers.L1L2(l1={l1}, l2={l2})  # as the {arguments}"
 
 
 class Described(NamedTuple):
@@ -85,11 +97,41 @@ def describe(model: keras.Model) -> Described:
         )
 
     described = [Variable(w.path, w.name, tuple(w.shape), place_of(owners[id(w)])) for w in weights]
+    layers = variables.layers_of(described)
+    for layer in layers:
+        layer.traits["stops_when_frozen"] = True
     return Described(
-        model=Model(variables.layers_of(described), {path: tuple(w.shape) for path, w in by_path.items()}, aliases={}),
+        model=Model(
+            layers=layers,
+            shapes={path: tuple(w.shape) for path, w in by_path.items()},
+            aliases={},
+            host=_Keras(),
+            untrainable={path for path, w in by_path.items() if not w.trainable},
+            penalties=list(_penalties(everything, weights)),
+            constraints=[
+                Constraint((), w.path, keras_penalties.as_call(_serialized(w.constraint)))
+                for w in weights
+                if w.constraint
+            ],
+        ),
         variables=by_path,
         layers={path: owners[id(w)].layer for path, w in by_path.items()},
     )
+
+
+def _serialized(regularizer_or_constraint: object) -> object:
+    try:
+        return keras.saving.serialize_keras_object(regularizer_or_constraint)
+    except (NotImplementedError, TypeError, ValueError):
+        return type(regularizer_or_constraint).__name__
+
+
+def _penalties(everything: list[_Found], weights: list[keras.Variable]) -> Iterator[Penalty]:
+    penalties = [keras_penalties.penalty((), w.path, _serialized(w.regularizer)) for w in weights if w.regularizer]
+    for found in everything:
+        if regularizer := found.layer.activity_regularizer:
+            penalties.append(keras_penalties.penalty(found.names, "activity", _serialized(regularizer)))
+    return (each for each in penalties if each.l1 or each.l2 or each.description)
 
 
 def _traits_of(layer: keras.Layer) -> dict[str, object]:

@@ -97,8 +97,9 @@ class Adam(keras.optimizers.Optimizer):
             )
         if lazy and kwargs.get("gradient_accumulation_steps"):
             raise ValueError("gradient accumulation makes gradients dense, which defeats lazy=True. Keep one.")
+        rate = learning_rate if callable(learning_rate) else float(settings.learning_rate)
         super().__init__(
-            learning_rate=for_keras(learning_rate) if callable(learning_rate) else float(settings.learning_rate),
+            learning_rate=for_keras(rate, kwargs.get("gradient_accumulation_steps")),
             weight_decay=for_keras(settings.weight_decay) if settings.decays else None,
             name=name,
             **kwargs,
@@ -259,7 +260,7 @@ class AdamW(Adam):
         ema_overwrite_frequency: int | None = None,
         loss_scale_factor: float | None = None,
         gradient_accumulation_steps: int | None = None,
-        name: str = "adamw",
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
         if (variant := kwargs.pop("variant", "keras")) != "keras":  # a saved configuration has it
@@ -280,7 +281,7 @@ class AdamW(Adam):
             ema_overwrite_frequency=ema_overwrite_frequency,
             loss_scale_factor=loss_scale_factor,
             gradient_accumulation_steps=gradient_accumulation_steps,
-            name=name,
+            name=name or "adamw",
             **kwargs,
         )
 

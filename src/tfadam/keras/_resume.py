@@ -1,20 +1,19 @@
 """`resume` and `match`: a TensorFlow or Keras run into a Keras 3 model, in one call."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from tfadam._resume import run, table
+from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.links import Link
+from tfadam._resume.open_points import Accept
+from tfadam._resume.run import Path, Run
+from tfadam._resume.table import Table
 from tfadam._schedules import StoredSchedule
 from tfadam._state import Array
-from tfadam.checkpoint._matching import owner, run, table
-from tfadam.checkpoint._matching.corrections import Layouts, Names
-from tfadam.checkpoint._matching.links import Link
-from tfadam.checkpoint._matching.run import Path, Run
-from tfadam.checkpoint._matching.table import Table
-from tfadam.checkpoint._pairing.found import Topic
 from tfadam.checkpoint._stored import Tensors
 from tfadam.keras import _optimizer
 from tfadam.keras._describe import Described, describe
@@ -25,7 +24,13 @@ _KERAS_SPELLING = {"beta1": "beta_1", "beta2": "beta_2"}
 
 
 def resume(
-    model: keras.Model, path: Path, *, names: Names | None = None, layouts: Layouts | None = None, **settings: Any
+    model: keras.Model,
+    path: Path,
+    *,
+    accept: Accept = (),
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+    **settings: Any,
 ) -> keras.optimizers.Optimizer:
     """Load a run's weights into a built `model`, and return the optimizer to pass to `compile`.
 
@@ -33,44 +38,42 @@ def resume(
     `tfadam.torch.resume` describes the arguments. Variables are named by their `path`.
     """
     described = describe(model)
-    prepared = run.prepare(
-        path, described.model, names, layouts, settings, reproduced=functools.partial(_reproduced, model)
-    )
+    prepared = run.prepare(path, described.model, accept, names, layouts, settings)
+    prepared.check()
     adam = Adam(**_keywords(prepared))
     adam.exclude_from_weight_decay([described.variables[name] for name in prepared.not_decayed])
-    prepared.warn(stacklevel=2)
+    optimizer = adam
+    if model.dtype_policy.name == "mixed_float16":
+        options = prepared.found.loss_scale_options if prepared.found else {}
+        optimizer = keras.optimizers.LossScaleOptimizer(adam, **options)
 
-    _assign(described.variables, table.by_name(prepared.match.links), prepared.weights, are_weights=True)
-    for constant in prepared.match.constants:
-        described.variables[constant.name].assign(constant.value)
-    _freeze(described, prepared.frozen)
-    optimizer = keras.optimizers.LossScaleOptimizer(adam) if _scales_its_loss(model) else adam
-    optimizer.build(model.trainable_variables)
-    _continue_the_state(adam, described, prepared)
-    if optimizer is not adam and prepared.found and len(prepared.found.loss_scale) == 2:
-        optimizer.dynamic_scale.assign(prepared.weights[prepared.found.loss_scale["scale"]])
-        optimizer.step_counter.assign(int(prepared.weights[prepared.found.loss_scale["good_steps"]]))
+    with run.changing_the_model(prepared.contents):
+        _assign(described.variables, table.by_name(prepared.match.links), prepared.weights, are_weights=True)
+        for constant in prepared.match.constants:
+            described.variables[constant.name].assign(constant.value)
+        for layer in dict.fromkeys(described.layers.values()):
+            if isinstance(layer, keras.layers.Normalization):  # it computes with a copy of its weights
+                layer.finalize_state()
+        _freeze(described, prepared.frozen)
+        optimizer.build(model.trainable_variables)
+        _continue_the_state(adam, described, prepared)
+        if optimizer is not adam and prepared.found and len(prepared.found.loss_scale) == 2:
+            optimizer.dynamic_scale.assign(prepared.weights[prepared.found.loss_scale["scale"]])
+            optimizer.step_counter.assign(int(prepared.weights[prepared.found.loss_scale["good_steps"]]))
     return optimizer
 
 
-def match(model: keras.Model, path: Path, *, names: Names | None = None, layouts: Layouts | None = None) -> Table:
-    """The table of source, target and layout that `resume` would follow. It changes nothing."""
-    found = owner.resolve(*run.open_run(path), describe(model).model, names, layouts).match
-    return Table(found.links, found.constants)
-
-
-def _scales_its_loss(model: keras.Model) -> bool:
-    return model.dtype_policy.name == "mixed_float16"
-
-
-def _reproduced(model: keras.Model, keras_options: Mapping[str, Any]) -> list[Topic]:
-    """Keras can carry these on, if the file or the caller gives their options."""
-    is_reproduced = {
-        Topic.AVERAGES: keras_options.get("use_ema"),
-        Topic.ACCUMULATION: keras_options.get("gradient_accumulation_steps"),
-        Topic.LOSS_SCALE: _scales_its_loss(model),
-    }
-    return [topic for topic, value in is_reproduced.items() if value]
+def match(
+    model: keras.Model,
+    path: Path,
+    *,
+    accept: Accept = (),
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+    **settings: Any,
+) -> Table:
+    """Return the table of source, target and layout that `resume` would follow, with its open points."""
+    return run.prepare(path, describe(model).model, accept, names, layouts, settings).table()
 
 
 def _keywords(prepared: Run) -> dict[str, Any]:
@@ -78,7 +81,7 @@ def _keywords(prepared: Run) -> dict[str, Any]:
     keywords = stored_options | {_KERAS_SPELLING.get(name, name): value for name, value in prepared.settings.items()}
     rate = keywords["learning_rate"]
     if callable(rate) and not isinstance(rate, (StoredSchedule, keras.optimizers.schedules.LearningRateSchedule)):
-        keywords["learning_rate"] = OfTheStep(rate)
+        keywords["learning_rate"] = OfTheStep(rate, keywords.get("gradient_accumulation_steps"))
     return keywords
 
 
@@ -121,7 +124,9 @@ def _continue_the_state(adam: Adam, described: Described, prepared: Run) -> None
     for slot, stored in prepared.moments().items():
         moments = {name: getattr(state, slot) for name, state in _optimizer.moments_of(adam).items()}
         _assign(moments, links, stored, are_weights=False)
-    _assign(averages, links, by_variable(prepared.contents.findings.averages), are_weights=True)
+    # The caller's options tell what the slots are that the file does not identify.
+    _assign(averages, links, by_variable(prepared.contents.findings.averages or found.unidentified), are_weights=True)
+    accumulators = found.accumulators or ({} if adam.use_ema else found.unidentified)
 
     pending_batches = 0
     batches_per_step = adam.gradient_accumulation_steps
@@ -129,8 +134,8 @@ def _continue_the_state(adam: Adam, described: Described, prepared: Run) -> None
         batches_per_step
         and found.counter
         and batches_per_step == found.keras_options.get("gradient_accumulation_steps", batches_per_step)
-        and found.accumulators
+        and accumulators
     ):
         pending_batches = source.count(found.counter) % batches_per_step
-        _assign(_optimizer.accumulators_of(adam), links, by_variable(found.accumulators), are_weights=False)
+        _assign(_optimizer.accumulators_of(adam), links, by_variable(accumulators), are_weights=False)
     _optimizer.set_clock(adam, prepared.clock, pending_batches)

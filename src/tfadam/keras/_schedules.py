@@ -32,19 +32,22 @@ class StoredSchedule(schedules.LearningRateSchedule):
 class OfTheStep(schedules.LearningRateSchedule):
     """A function of the steps taken. Keras would call a plain function without them."""
 
-    def __init__(self, function: Number) -> None:
+    def __init__(self, function: Number, batches_per_step: int | None) -> None:
         self.function = function
+        self.batches_per_step = batches_per_step or 1
 
     def __call__(self, step: Number) -> Number:
-        return self.function(keras.ops.cast(step, "float32"))
+        return self.function(keras.ops.cast(step // self.batches_per_step, "float32"))
 
     def get_config(self) -> dict[str, Any]:
         raise NotImplementedError("a function cannot be saved. Pass a keras.optimizers.schedules.LearningRateSchedule.")
 
 
-def for_keras(value: Number) -> Number:
-    """Anything but a stored schedule stays as it is."""
+def for_keras(value: Number, batches_per_step: int | None = None) -> Number:
+    """Returns a stored schedule as one of Keras's, and anything else as it is."""
     if not isinstance(value, _schedules.StoredSchedule):
         return value
+    if batches_per_step:
+        value = _schedules.BySteps.of(value, batches_per_step)
     keras_own = getattr(schedules, type(value).__name__, None)
     return keras_own(**dataclasses.asdict(value)) if keras_own else StoredSchedule(value)

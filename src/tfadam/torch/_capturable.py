@@ -102,19 +102,23 @@ class CapturedStep:
         stand_ins: dict[int, Group] = {
             id(group): group
             | {key: next(remaining_scalars) for key in _KEYS_OF_TENSORS}
-            | {"params": [], "param_names": []}
+            | {"params": [], "param_names": [], _groups.SHARES_KEY: []}
             for group in self._groups
         }
         members = _groups.members(self._groups)
+        shares = {
+            param: own for each in self._groups for param, own in zip(each["params"], each.get(_groups.SHARES_KEY, ()))
+        }
         remaining = iter(updated)
         state = {}
         for position, gradient in zip(positions, gradients):
-            name, _, group = members[position]
+            name, original, group = members[position]
             param = next(remaining).detach()
             param.grad = gradient
             state[param] = {key: next(remaining) for key in _moments.keys(group["amsgrad"])}
             stand_ins[id(group)]["params"].append(param)
             stand_ins[id(group)]["param_names"].append(name)
+            stand_ins[id(group)][_groups.SHARES_KEY].append(shares.get(original, ()))
         given = {param: dict(moments) for param, moments in state.items()}
         self.run(list(stand_ins.values()), state)
         for param, moments in state.items():

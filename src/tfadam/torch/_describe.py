@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tfadam.checkpoint._matching.layers import Layer, Model
-from tfadam.checkpoint._matching.order import Position
+from tfadam._resume.layers import Layer, Model
+from tfadam._resume.order import Position
 from tfadam.torch import _layers, _structure, _tracing
+from tfadam.torch._host import Torch
 from tfadam.torch._tracing import Use
 
 _OUTPUT_PROJECTION = 3  # it runs after an attention's query, key and value
@@ -81,7 +82,24 @@ def describe(model: nn.Module, example: Any = None) -> Described:
         _add_feeders(layers, uses)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     advice = "With example, the order of the calls may settle it. " if example is None else ""
-    return Described(Model(layers, shapes, aliases, advice), tensors)
+    untrainable = {name for name, tensor in tensors.items() if not tensor.requires_grad}
+    in_eval = {names[id(norm.running_mean)] for norm in _norms_kept_in_eval(model)}
+    for layer in layers:
+        layer.traits["stops_when_frozen"] = not in_eval.isdisjoint(layer.tensor_names())
+    return Described(Model(layers, shapes, aliases, Torch(model), advice, untrainable), tensors)
+
+
+def _norms_kept_in_eval(model: nn.Module) -> list[nn.Module]:
+    """Returns the batch norms that are in eval() while the model trains, or that `train` leaves there."""
+    norms = [module for module in model.modules() if getattr(module, "running_mean", None) is not None]
+    modes = {module: module.training for module in model.modules()}
+    kept = [norm for norm in norms if model.training and not norm.training]
+    if norms:
+        model.train()
+        kept += [norm for norm in norms if not norm.training]
+    for module, was_training in modes.items():
+        module.training = was_training
+    return kept
 
 
 def _name(layer: Layer, path: tuple[str, ...]) -> None:

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from tfadam._resume.layouts import positions_when_channels_first
 from tfadam._state import Array
-from tfadam.checkpoint._matching.layouts import positions_when_channels_first
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "ravel"}
 _PERMUTATIONS = {"permute", "transpose", "t", "movedim", "moveaxis", "swapaxes", "swapdims", "__get__"}

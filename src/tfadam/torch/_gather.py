@@ -1,15 +1,17 @@
 """From a parameter group to the tasks of one step."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from tfadam._backends.torch import dispatch, tensors
+from tfadam._backends.torch import dispatch, pieces, tensors
 from tfadam._backends.torch.dispatch import Path
 from tfadam._backends.torch.norms import GroupUpdate
 from tfadam._backends.torch.plan import Plan
+from tfadam._rule import VariableState
+from tfadam._settings import Settings
 from tfadam.torch import _checks, _clocks, _groups, _moments
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
@@ -38,7 +40,8 @@ class Gatherer:
 
         path = _groups.path_of(group)
         amsgrad = bool(group["amsgrad"])
-        if self._plan and path is self._planned_path:
+        has_shares = settings.clipnorm is not None and any(group.get(_groups.SHARES_KEY, ()))
+        if self._plan and path is self._planned_path and not has_shares:
             tasks = self._plan.tasks(_weights_and_moments(params, state, amsgrad), gradients)
             if tasks is not None:
                 return GroupUpdate(settings, params, gradients, tasks)
@@ -54,10 +57,27 @@ class Gatherer:
             if tensors.is_distributed(param):  # its local tensor has a version counter of its own
                 with torch.no_grad():
                     torch.autograd.graph.increment_version(param.to_local())
+        if has_shares:
+            return _update_by_shares(group, settings, states, path)
         tasks = dispatch.sort(states, gradients, path)
         self._plan = Plan.if_possible(tasks, _weights_and_moments(params, state, amsgrad), gradients)
         self._planned_path = path
         return GroupUpdate(settings, params, gradients, tasks)
+
+
+def _update_by_shares(group: Group, settings: Settings, states: list[VariableState[Tensor]], path: Path) -> GroupUpdate:
+    """Divides the parameters as the resumed run's variables divide them, since clipnorm limits each of those."""
+    shares_of = dict(zip(group["params"], group[_groups.SHARES_KEY]))
+    parts, gradients = [], []
+    variables: list[Hashable] = []
+    for state in states:
+        assert state.w.grad is not None
+        for variable, rows in shares_of[state.w] or [(state.w, None)]:
+            parts.append(pieces.part(state.map(Tensor.detach), (slice(*rows),)) if rows else state)
+            gradients.append(state.w.grad[slice(*rows)] if rows else state.w.grad)
+            variables.append(variable)
+    params = [state.w for state in states]
+    return GroupUpdate(settings, params, gradients, dispatch.sort(parts, gradients, path), variables)
 
 
 def _weights_and_moments(params: list[Tensor], state: Mapping[Tensor, ParameterState], amsgrad: bool) -> list[Tensor]:

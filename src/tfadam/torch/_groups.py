@@ -19,6 +19,9 @@ Group: TypeAlias = dict[str, Any]  # as torch declares it
 _SPELLED_ALIKE = [name for name in Settings._fields if name not in ("learning_rate", "beta1", "beta2", "epsilon")]
 EXECUTION_KEYS = ("fused", "foreach")  # how to compute, which is no part of a run's state
 OPTION_KEYS = ("lr", "betas", "eps", *_SPELLED_ALIKE, *EXECUTION_KEYS)
+# Only a resumed run's groups have these.
+FROZEN_KEY = "frozen"  # the positions of the parameters that the run did not train
+SHARES_KEY = "clipnorm_shares"  # for each parameter, the rows that belong to each of the run's variables
 
 _values_spelled_alike = operator.itemgetter(*_SPELLED_ALIKE)
 _HASHED_BY_VALUE = frozenset({float, int, bool, str, Unstated, type(None)})

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from tfadam._resume import layouts
+from tfadam._resume.layers import LOOSE, Kind, Layer, Part
+from tfadam._resume.layouts import AS_IS, TRANSPOSED, Layout
 from tfadam._state import Array, Shape
-from tfadam.checkpoint._matching import layouts
-from tfadam.checkpoint._matching.layers import LOOSE, Kind, Layer, Part
-from tfadam.checkpoint._matching.layouts import AS_IS, TRANSPOSED, Layout
 from tfadam.torch._features import FeatureOrders
 from tfadam.torch._structure import CONVOLUTIONS
 from tfadam.torch._tracing import Use
@@ -61,7 +61,7 @@ def layers_of(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -
         return {"": _convolution(module, held)}
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         table = held["weight"]
-        traits: dict[str, object] = {"padding_idx": module.padding_idx}
+        traits: dict[str, object] = {"padding_idx": module.padding_idx, "sparse": module.sparse}
         return {
             "": Layer(
                 "", Kind.EMBEDDING, {"embeddings": table.shape}, {"embeddings": [Part(table.name)]}, traits=traits

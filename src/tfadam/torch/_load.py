@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from tfadam._backends.torch import tensors
+from tfadam._resume import table
+from tfadam._resume.clipping import Share
+from tfadam._resume.links import Link
+from tfadam._resume.match import Match
 from tfadam._state import Array
-from tfadam.checkpoint._matching import table
-from tfadam.checkpoint._matching.links import Link
-from tfadam.checkpoint._matching.match import Match
 from tfadam.torch import _groups, _moments, _structure
+from tfadam.torch._describe import Described
 from tfadam.torch._optimizer import Adam
 
 _latest_matches: weakref.WeakKeyDictionary[nn.Module, Match] = weakref.WeakKeyDictionary()
@@ -48,9 +50,29 @@ def load_weights(model: nn.Module, targets: Mapping[str, Tensor], match: Match, 
     for constant in match.constants:
         target = targets[constant.name]
         target.copy_(tensors.placed_like(torch.from_numpy(constant.value), target))
-        target.requires_grad_(False)
-        target.grad = None
     _latest_matches[_structure.unwrapped(model)] = match
+
+
+def freeze(optimizer: Adam | None, frozen: Sequence[Tensor]) -> None:
+    """Stops these from training, and notes it in the groups, so that a state dict freezes them again."""
+    for tensor in frozen:
+        tensor.requires_grad_(False)
+        tensor.grad = None
+    identities = set(map(id, frozen))
+    for group in optimizer.param_groups if optimizer else ():
+        if positions := tuple(number for number, param in enumerate(group["params"]) if id(param) in identities):
+            group[_groups.FROZEN_KEY] = positions
+
+
+def set_clipnorm_shares(optimizer: Adam, described: Described, shares: Mapping[str, Sequence[Share]]) -> None:
+    by_identity = {
+        id(described.tensors[name]): tuple(map(tuple, own))  # as plain data, for the state dict
+        for name, own in shares.items()
+        if described.model.host.can_clip(own)
+    }
+    for group in optimizer.param_groups:
+        if any(id(param) in by_identity for param in group["params"]):
+            group[_groups.SHARES_KEY] = tuple(by_identity.get(id(param), ()) for param in group["params"])
 
 
 @torch.no_grad()

@@ -172,10 +172,14 @@ class Adam(torch.optim.Optimizer):
             group | {"lr": schedule} if (schedule := self._schedules.of(own)) else group
             for group, own in zip(saved["param_groups"], self.param_groups)
         ]
+        for group, own in zip(groups, self.param_groups):
+            if _groups.FROZEN_KEY in own:  # the user may have thawed some since
+                positions = own[_groups.FROZEN_KEY]
+                group[_groups.FROZEN_KEY] = tuple(each for each in positions if not own["params"][each].requires_grad)
         return saved | {"param_groups": list(map(_state_dict.stored_group, groups))}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load a copy of our own state dict, or of `torch.optim.Adam`'s."""
+        """Load a copy of our own state dict, or of `torch.optim.Adam`'s. What `resume` froze is frozen again."""
         moments: dict[Tensor, ParameterState] = {}
 
         def take_moments_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
@@ -186,6 +190,9 @@ class Adam(torch.optim.Optimizer):
         def put_moments_in(_: torch.optim.Optimizer) -> None:
             for param, state in moments.items():
                 self.state[param].update(state)
+            for group in self.param_groups:
+                for position in group.get(_groups.FROZEN_KEY, ()):
+                    group["params"][position].requires_grad_(False).grad = None
             self._note_new_state()
 
         # As hooks, these run inside the user's own, which so see what they would see with torch's Adam.

@@ -1,24 +1,24 @@
 """`restore`: a checkpoint into a torch model and the caller's own optimizer, under names that the caller gives."""
 
-import dataclasses
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tfadam import _state
 from tfadam._messages import listed
+from tfadam._resume import clipping, corrections, differences, match, open_points, owner, run, settings, table
+from tfadam._resume.corrections import Corrections, Layouts, Names
+from tfadam._resume.layers import STATISTICS, Model
+from tfadam._resume.match import Match
+from tfadam._resume.open_points import Accept, OpenPoint, Word
 from tfadam._settings import Settings
 from tfadam._state import AdamState
 from tfadam.checkpoint import Checkpoint, StoredAdam
-from tfadam.checkpoint._matching import corrections, differences, match, owner, run, table
-from tfadam.checkpoint._matching.corrections import Corrections, Layouts, Names
-from tfadam.checkpoint._matching.layers import STATISTICS, Kind, Model
-from tfadam.checkpoint._matching.match import Match
 from tfadam.checkpoint._read import Contents, contents_of
 from tfadam.torch import _clocks, _groups, _load
-from tfadam.torch._describe import describe
+from tfadam.torch._describe import Described, describe
 from tfadam.torch._optimizer import Adam, continue_from, groups_as_given
 
 
@@ -28,26 +28,30 @@ def restore(
     ck: Checkpoint,
     names: Names,
     *,
+    example: Any = None,
+    accept: Accept = (),
     layouts: Layouts | None = None,
     state: AdamState | None = None,
     strict: bool = True,
 ) -> None:
     """Load weights and optimizer state from `ck`. Every problem is listed before anything changes.
 
-    The optimizer keeps its own settings, and warns where the checkpoint's run had others.
+    The optimizer keeps its own settings, and it is an open point where the checkpoint's run had others.
 
     Args:
         optimizer: None loads the weights alone.
         names: From a stored key to the name of a parameter or buffer; None skips the key. A function
             is asked about every weight but counters, strings and untrained scalars.
+        example, accept: As for `resume`.
         layouts: By stored key or torch name: an order of axes, a function of the array, or None for no
             change. It replaces the layout that the owning module's type gives, for m and v too.
         state: The stored optimizer to use, where several train these weights.
         strict: False lets parameters that nothing is mapped to keep their values.
     """
     adam = None if optimizer is None else _load.our_optimizer(optimizer)
+    accepted = open_points.accepted_words(accept)
     contents = contents_of(ck)
-    described = describe(model)
+    described = describe(model, example)
     states: Sequence[AdamState] = [] if adam is None else contents.optimizers if state is None else [state]
     trained = dict.fromkeys(key for each in states for key in each.m)
     if callable(names):
@@ -58,47 +62,56 @@ def restore(
 
     offered = owner.offered_by(contents)
     given = corrections.read(names, layouts, offered.layers, offered.shapes, described.model)
-    found = match.as_named(offered, _with_own_modules_as_they_are(described.model), given)
+    found = match.as_named(offered, described.model, given)
     problems = [*found.problems, *_unplaced(found, given, trained, described.model, strict)]
     if adam is not None and state is None:
         state = _owner(contents, found, adam, described.tensors, problems)
     if problems:
         raise owner.misfit_error(contents, problems)
     _load.check_can_be_filled(described.tensors, found)
-    run.verify(contents, found, state if adam else None)
 
-    remarks = list(found.remarks)
+    points = [point for point in found.open_points if adam is not None or point.word is not Word.LAYERS]
     if adam is not None and state is not None:
         groups = groups_as_given(adam)
         _state.check_amsgrad(state, any(group["amsgrad"] for group in groups))
         clock = _clocks.checked(state, groups)
         if isinstance(state, StoredAdam):
-            remarks += differences.between(state, [_settings_as_given(group) for group in groups], clock.step)
-    if remarks:
-        warnings.warn(" ".join(remarks), stacklevel=2)
-    _load.load_weights(model, described.tensors, found, ck.tensors)
-    if adam is not None and state is not None:
-        links = table.by_name([link for link in found.links if link.key in state.m])
-        _load.load_moments(adam, described.tensors, links, _state.slots_of(state))
-        continue_from(adam, clock)
+            points += _open_points(contents, found, state, described, groups)
+    run.check_open_points(contents, points, accepted)
+    run.verify(contents, found, state if adam else None)
+
+    with run.changing_the_model(contents):
+        _load.load_weights(model, described.tensors, found, ck.tensors)
+        _load.freeze(adam, [described.tensors[constant.name] for constant in found.constants])
+        if adam is not None and state is not None:
+            links = table.by_name([link for link in found.links if link.key in state.m])
+            if any(group["clipnorm"] is not None for group in groups):
+                _load.set_clipnorm_shares(adam, described, clipping.shares(found.links))
+            _load.load_moments(adam, described.tensors, links, _state.slots_of(state))
+            continue_from(adam, clock)
+
+
+def _open_points(
+    contents: Contents, found: Match, state: StoredAdam, described: Described, groups: Sequence[_groups.Group]
+) -> Iterator[OpenPoint]:
+    """The optimizer's settings count as given, so none of them is assumed."""
+    own = [_settings_as_given(group) for group in groups]
+    frozen = run.untrained(contents, found, state)
+    yield from run.points_of_training(contents, found, state, described.model, frozen, own[0], given={})
+    yield from differences.between(state, own, state.step)
+    if "step" in state.assumed and settings.assumed_count(contents, state, {}, own[0]):
+        yield OpenPoint(Word.ASSUMED, f"The file does not state the count, so it is taken to be {state.step}.")
+    optimized = {id(member.param) for member in _groups.members(groups) if member.param.requires_grad}
+    linked = dict.fromkeys(link.name for link in found.links)
+    if thawed := [name for name in linked if name in frozen and id(described.tensors[name]) in optimized]:
+        yield OpenPoint(
+            Word.LAYERS, f"The run did not train {listed(thawed, 4)}, which the optimizer would. Freeze them."
+        )
 
 
 def _settings_as_given(group: _groups.Group) -> Settings:
     """A scheduler keeps the rate that the user gave as `initial_lr`."""
     return _groups.settings_of(group | {"lr": group.get("initial_lr", group["lr"])})
-
-
-def _with_own_modules_as_they_are(model: Model) -> Model:
-    """Here the caller names every tensor, and gives a layout for a square parameter of their own if it needs one."""
-    layers = [
-        dataclasses.replace(
-            layer, parts={role: [part._replace(doubt="") for part in parts] for role, parts in layer.parts.items()}
-        )
-        if layer.kind is Kind.TENSOR and all("square" in part.doubt for parts in layer.parts.values() for part in parts)
-        else layer
-        for layer in model.layers
-    ]
-    return model._replace(layers=layers)
 
 
 def _unplaced(found: Match, given: Corrections, trained: Mapping[str, None], model: Model, strict: bool) -> list[str]:

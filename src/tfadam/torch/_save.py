@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,15 +11,17 @@ from torch import Tensor, nn
 
 from tfadam import _state
 from tfadam._backends.torch import tensors
+from tfadam._resume import back, open_points, owner, run
+from tfadam._resume.corrections import Layouts, Names, misfit
+from tfadam._resume.layers import Model
+from tfadam._resume.match import Match
+from tfadam._resume.open_points import Accept
+from tfadam._resume.run import Path
 from tfadam._state import Array
-from tfadam.checkpoint._matching import back, differences, owner, run
-from tfadam.checkpoint._matching.corrections import Layouts, Names, misfit
-from tfadam.checkpoint._matching.layers import Model
-from tfadam.checkpoint._matching.match import Match
-from tfadam.checkpoint._matching.run import Path
 from tfadam.checkpoint._read import Contents, StoredAdam
 from tfadam.torch import _clocks, _groups, _load, _moments
 from tfadam.torch._describe import describe, tensors_of
+from tfadam.torch._host import Torch
 from tfadam.torch._optimizer import Adam, groups_as_given
 
 
@@ -31,28 +32,32 @@ def save(
     *,
     like: Path,
     example: Any = None,
+    accept: Accept = (),
     names: Names | None = None,
     layouts: Layouts | None = None,
     force: bool = False,
 ) -> None:
     """Write a bundle that the TensorFlow program which wrote `like` restores, and trains on from.
 
-    Tensors that the model lacks are copied from `like`. The powers, the counters and `global_step` advance.
+    Tensors that the model lacks are copied from `like`. The powers, the counters and `global_step` advance, and
+    the rate and the betas are written where `like` has variables for them.
 
     Args:
         like: A name-based or object-based checkpoint, as `resume` takes it.
         example, names, layouts: As for `resume`. A model that was resumed from `like` does not need them again.
+        accept: As for `resume`: the words of the open points in spite of which to write.
         force: Replace a checkpoint at `destination`.
     """
     adam = _load.our_optimizer(optimizer)
+    accepted = open_points.accepted_words(accept)
     contents, chosen = run.open_run(like)
     back.check_format(contents)
     targets, aliases = tensors_of(model)
     remembered = _load.latest_match(model) if example is None and names is None and layouts is None else None
     if remembered and _still_fits(
-        remembered, contents, Model([], {name: tuple(t.shape) for name, t in targets.items()}, aliases)
+        remembered, contents, Model([], {name: tuple(t.shape) for name, t in targets.items()}, aliases, Torch(model))
     ):
-        found = remembered
+        found = remembered._replace(open_points=[])  # they were accepted then
         state = chosen or _owner(contents, found)
     else:
         found, state = owner.resolve(contents, chosen, describe(model, example).model, names, layouts)
@@ -72,13 +77,9 @@ def save(
         moments={slot: functools.partial(_moment, adam, targets, slot) for slot in slots},
         has_moments={name for name, tensor in targets.items() if adam.state.get(tensor)},
         clock=clock,
-        settings=settings[0],
+        groups=settings,
     )
-    remarks = back.write(destination, contents, state, found, ours, force)
-    if state is not None:
-        remarks += differences.between(state, settings, clock.step, with_unsupported=False)
-    if remarks:
-        warnings.warn(" ".join(remarks), stacklevel=2)
+    back.write(destination, contents, state, found, ours, accepted, force)
 
 
 def _still_fits(found: Match, contents: Contents, model: Model) -> bool:

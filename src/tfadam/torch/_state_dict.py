@@ -10,13 +10,13 @@ from torch.optim.optimizer import StateDict
 
 from tfadam import _schedules
 from tfadam._backends.torch.arithmetic import on_host
-from tfadam._variants import VARIANTS, Unstated
+from tfadam._variants import VARIANTS, Unstated, VariantName
 from tfadam.torch import _clocks, _groups, _moments
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
 
 FORMAT_KEY = "tfadam_format"
-FORMAT = 1
+FORMAT = 2
 _SCHEDULABLE_KEYS = ("lr", "weight_decay")
 
 
@@ -85,6 +85,7 @@ def _read_group(stored: Group, own: Group, torch_steps: int) -> Group:
     if "betas" not in stored:
         raise ValueError("the state dict has no betas, so it is not Adam's. Nothing was changed.")
     group = own | stored | {key: own[key] for key in _groups.EXECUTION_KEYS}
+    group[FORMAT_KEY] = FORMAT
     if not own.get("capturable"):
         group.pop("capturable", None)
     else:
@@ -106,7 +107,7 @@ def _take_over_from_torch(group: Group, own: Group, steps: int) -> None:
     decay = group["weight_decay"]
     if not decay:
         return
-    variant = "keras" if isinstance(own["variant"], Unstated) else own["variant"]
+    variant: VariantName = "keras" if isinstance(own["variant"], Unstated) else own["variant"]
     if not VARIANTS[variant].decay_scaled_by_rate:
         raise ValueError(
             f"torch's weight_decay={decay} is not the decay of variant={variant!r}, which the learning rate does not "

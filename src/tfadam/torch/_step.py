@@ -27,8 +27,8 @@ class Stepper:
         all_scales = norms.scales(updates)
         if not self.has_checked_lazy:
             self.has_checked_lazy = _checks.check_lazy_has_work(updates)
-        for group, (settings, params, _, tasks), scales in zip(groups, updates, all_scales):
-            clock = _clocks.for_step(group, settings)
-            dispatch.apply(tasks, settings, clock, scales)
-            _clocks.advance(group, clock, settings)
-            torch.autograd.graph.increment_version(params)  # kernels write behind autograd's back
+        for group, update, scales in zip(groups, updates, all_scales):
+            clock = _clocks.for_step(group, update.settings)
+            dispatch.apply(update.tasks, update.settings, clock, scales)
+            _clocks.advance(group, clock, update.settings)
+            torch.autograd.graph.increment_version(update.params)  # kernels write behind autograd's back

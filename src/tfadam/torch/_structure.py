@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from tfadam.checkpoint._matching.layouts import positions_when_channels_first
-from tfadam.checkpoint._matching.order import Assumed, Position
+from tfadam._resume.layouts import positions_when_channels_first
+from tfadam._resume.order import Assumed, Position
 from tfadam.torch._features import FeatureOrders
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -104,7 +105,12 @@ def _input_width(module: nn.Module) -> int | None:
 
 def _may_take_an_image(model: nn.Module) -> list[nn.Linear]:
     """A dense layer as wide as another's output is taken to follow that one, if a third can follow the image."""
-    channel_counts = {module.out_channels for module in model.modules() if isinstance(module, CONVOLUTIONS)} - {1}
+    convolutions = [module for module in model.modules() if isinstance(module, CONVOLUTIONS)]
+    channel_counts = {each.out_channels for each in convolutions} - {1}
+    # A dense layer as wide as the channels that no convolution takes has a global pooling before it.
+    last_counts = Counter(each.out_channels for each in convolutions) - Counter(
+        each.in_channels for each in convolutions
+    )
     dense = [module for module in model.modules() if isinstance(module, nn.Linear)]
     wide = [each for each in dense if any(each.in_features % channels == 0 for channels in channel_counts)]
     unexplained = [
@@ -115,5 +121,6 @@ def _may_take_an_image(model: nn.Module) -> list[nn.Linear]:
     return [
         each
         for each in unexplained or wide
-        if any(each.in_features > channels and each.in_features % channels == 0 for channels in channel_counts)
+        if last_counts.keys() != {each.in_features}
+        and any(each.in_features > channels and each.in_features % channels == 0 for channels in channel_counts)
     ]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tfadam.checkpoint._matching import order
+from tfadam._resume import order
 from tfadam.torch import _features
 from tfadam.torch._features import FeatureOrders, Form
 

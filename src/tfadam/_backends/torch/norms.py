@@ -1,6 +1,6 @@
 """The factor that norm clipping gives each gradient. The update applies it; `.grad` is only read."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ class GroupUpdate(NamedTuple):
     params: list[Tensor]
     gradients: list[Tensor]
     tasks: list[Task]
+    variables: Sequence[Hashable] = ()  # if given, gradients with the same entry have one norm under clipnorm
 
 
 def scales(groups: Sequence[GroupUpdate]) -> list[Tensor | None]:
@@ -59,7 +60,7 @@ def _sums_of_squares(group: GroupUpdate) -> Tensor:
             by_member.update(zip(task.members, vector.unbind()))
         sums = torch.stack([by_member[member] for member in sorted(by_member)])
     _add_other_shards(sums, group.gradients)
-    return sums
+    return torch.stack(_clipping.joined(sums.unbind(), group.variables)) if group.variables else sums
 
 
 def _add_other_shards(sums: Tensor, gradients: Sequence[Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tfadam.checkpoint import _formats, _stored, _write
+from tfadam.checkpoint import _destination, _stored, _write
 from tfadam.checkpoint._edits import plan, strip
 from tfadam.checkpoint._edits.plan import Plan
 from tfadam.checkpoint._formats.source import Naming
@@ -19,7 +19,11 @@ def convert(contents: Contents, destination: Path, keep_state: bool | None, ema:
     weights = contents.weights | averages
     note = f"{len(averages)} weights were replaced by their moving averages."
     to_safetensors = plan.asks_for_safetensors(destination)
-    to_same_keras_file = destination.suffix in _formats.of_source(source).suffixes and not to_safetensors
+    to_same_keras_file = bool(source.hdf5_files) and _destination.ending_of(destination) not in (
+        "",
+        ".ckpt",
+        ".safetensors",
+    )
     if to_same_keras_file and keep_state:
         raise ValueError("a Keras file with the averages for weights holds no state. Leave --state out.")
     if to_same_keras_file or (source.naming is Naming.OBJECT_GRAPH and not (to_safetensors or keep_state)):
@@ -34,18 +38,21 @@ def convert(contents: Contents, destination: Path, keep_state: bool | None, ema:
 
 def _averages(contents: Contents) -> dict[str, Stored]:
     source, findings = contents.source, contents.findings
-    if not findings.averages:
+    # To ask for averages is to say that the slots which the file does not identify are those.
+    averages = findings.averages or {
+        key: slot for each in findings.optimizers for key, slot in each.unidentified.items()
+    }
+    if not averages:
         raise ValueError(" ".join([f"{source.path} holds no moving averages that can be placed.", *findings.notes]))
     if any(state.step == 0 for state in contents.optimizers) and not findings.name_based:
         raise ValueError(f"{source.path} was saved before the first step, so its moving averages are still empty.")
     return {
         variable: _stored.cast(source.tensors[key], source.tensors[variable].dtype)
-        for variable, key in findings.averages.items()
+        for variable, key in averages.items()
     }
 
 
 def _convert(contents: Contents, destination: Path, keep_state: bool | None, is_averaged: bool = False) -> Plan:
-    plan.check_is_bundle_or_safetensors("convert", destination)
     findings, weights = contents.findings, contents.weights
     everything = weights | {key: contents.source.tensors[key] for key in findings.state}
     dropped = [] if is_averaged else strip.note_on_dropped_averages(contents)
@@ -53,10 +60,11 @@ def _convert(contents: Contents, destination: Path, keep_state: bool | None, is_
         if keep_state:
             return plan.as_safetensors(everything, findings)
         return plan.as_safetensors(weights, plan.without_state(findings, weights)).noting(*dropped)
+    meta = contents.source.meta_file if findings.name_based else None
     if keep_state is False:
-        return plan.as_bundle(weights).noting(*dropped)
+        return plan.as_bundle(weights, meta).noting(*dropped)
     if findings.name_based:
-        return plan.as_bundle(everything)
+        return plan.as_bundle(everything, meta)
     return _with_tensorflow_1_names(contents).noting(*dropped)
 
 
@@ -67,6 +75,11 @@ def _with_tensorflow_1_names(contents: Contents) -> Plan:
     tensors = dict(contents.weights)
     notes = list(findings.notes)
     for state in contents.optimizers:
+        if (variant := state.settings["variant"]) != "tf1":
+            raise ValueError(
+                f"a bundle would turn the variant {variant!r} into 'tf1', whose rule differs. "
+                "Write NAME.safetensors with --state, which keeps it, or pass --no-state."
+            )
         if state.vhat is not None:
             raise ValueError(
                 "TensorFlow's AdamOptimizer has no AMSGrad. Write NAME.safetensors with --state, or pass --no-state."
@@ -76,7 +89,7 @@ def _with_tensorflow_1_names(contents: Contents) -> Plan:
                 "Give the run's betas with --betas" if state.step is not None else "Write NAME.safetensors with --state"
             )
             raise ValueError(f"the powers of {state.name!r} cannot be worked out. {remedy}, or pass --no-state.")
-        notes += _write.add_under_default_names(tensors, state)
+        _write.add_under_default_names(tensors, state)
     if contents.optimizers:
         notes.append("A bundle keeps no settings and no schedule. NAME.safetensors with --state keeps them.")
     return plan.as_bundle(tensors).noting(*notes)

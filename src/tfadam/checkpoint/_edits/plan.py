@@ -5,15 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfadam._messages import listed
-from tfadam.checkpoint import _formats
+from tfadam.checkpoint import _destination, _formats
 from tfadam.checkpoint._formats import Format, bundle, safetensors
 from tfadam.checkpoint._formats.source import Draft, Naming
 from tfadam.checkpoint._pairing import layout, objects
 from tfadam.checkpoint._pairing.found import Findings
 from tfadam.checkpoint._read import Contents
 from tfadam.checkpoint._stored import Stored
-
-_SUFFIXES_OF_OTHER_TOOLS = (".pt", ".pth", ".npz")
 
 
 class Plan(NamedTuple):
@@ -26,17 +24,11 @@ class Plan(NamedTuple):
 
 
 def asks_for_safetensors(destination: Path) -> bool:
-    return destination.suffix in _formats.SAFETENSORS.suffixes
+    return _destination.asks_for(destination, safetensors.FORMAT)
 
 
-def check_is_bundle_or_safetensors(command: str, destination: Path) -> None:
-    keras_suffixes = (*_formats.KERAS_HDF5.suffixes, *_formats.KERAS_ZIP.suffixes)
-    if destination.suffix in (*keras_suffixes, *_SUFFIXES_OF_OTHER_TOOLS):
-        raise ValueError(f"{command} does not write {destination.suffix}. Give NAME.safetensors or a bundle's prefix.")
-
-
-def as_bundle(tensors: Mapping[str, Stored]) -> Plan:
-    return Plan(_formats.BUNDLE, Draft(tensors))
+def as_bundle(tensors: Mapping[str, Stored], graph_file: Path | None = None) -> Plan:
+    return Plan(_formats.BUNDLE, Draft(tensors, graph_file=graph_file))
 
 
 def as_safetensors(tensors: Mapping[str, Stored], findings: Findings) -> Plan:
@@ -52,6 +44,10 @@ def as_safetensors(tensors: Mapping[str, Stored], findings: Findings) -> Plan:
 def without_state(findings: Findings, kept: Mapping[str, Stored]) -> Findings:
     return Findings(
         name_based=findings.name_based,
+        partitioned=findings.partitioned,
+        penalties=findings.penalties,
+        constraints=findings.constraints,
+        is_incomplete=findings.is_incomplete,
         averages={variable: key for variable, key in findings.averages.items() if key in kept},
         variable_of={key: variable for key, variable in findings.variable_of.items() if key in kept},
     )

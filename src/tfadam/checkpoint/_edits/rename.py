@@ -91,7 +91,6 @@ def rename(contents: Contents, destination: Path, changes: dict[str, str]) -> Pl
             f"Keras finds the weights of {source.path} by their place in the model, so they cannot take other names. "
             "Give NAME.safetensors as the destination."
         )
-    plan.check_is_bundle_or_safetensors("rename", destination)
     return plan.as_bundle(tensors)
 
 
@@ -108,7 +107,13 @@ def _renamed_findings(original: Findings, changes: dict[str, str]) -> Findings:
     findings.variable_of = both_sides(findings.variable_of)
     findings.averages = both_sides(findings.averages)
     findings.partitions = both_sides(findings.partitions)
+    findings.trained_otherwise = {new(key): name for key, name in findings.trained_otherwise.items()}
+    findings.partitioned = {new(key): parts for key, parts in findings.partitioned.items()}
+    findings.penalties = [each._replace(weight=new(each.weight)) for each in findings.penalties]
+    findings.constraints = [each._replace(weight=new(each.weight)) for each in findings.constraints]
     for found in findings.optimizers:
+        found.unidentified = both_sides(found.unidentified)
+        found.sparse_variables = list(map(new, found.sparse_variables))
         found.name = new(found.name)
         found.slots = {new(variable): SlotKeys(*map(new, keys.all())) for variable, keys in found.slots.items()}
         found.powers = list(map(new, found.powers))

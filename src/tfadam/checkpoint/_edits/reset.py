@@ -39,6 +39,7 @@ def reset(
         )
     if findings.unpaired and patterns:
         raise ValueError(" ".join(findings.notes))
+    _check_can_restart(contents, betas, global_step)
     scope = f"{scope.rstrip('/')}/" if scope else ""
     tensors = dict(source.tensors)
     chosen = _chosen(contents, patterns)
@@ -47,6 +48,11 @@ def reset(
 
     creates_slots = bool(patterns) or not findings.optimizers
     without_slots = [name for name in chosen if not any(name in found.slots for found in findings.optimizers)]
+    if creates_slots and without_slots and any(found.settings["variant"] != "tf1" for found in findings.optimizers):
+        raise ValueError(
+            f"{listed(without_slots)} have no slots, and reset can name new ones only as tf.train.AdamOptimizer does, "
+            "which this run did not use. Leave them out of --variables."
+        )
     if creates_slots:
         for variable in dict.fromkeys(without_slots):
             for _slot in ("m", "v"):
@@ -58,6 +64,23 @@ def reset(
         edited = dataclasses.replace(source, tensors=tensors, naming=Naming.SAVER)
         return plan.as_safetensors(tensors, names.find(edited, Hints())).noting(*notes)
     return plan.as_bundle(tensors).noting(*notes)
+
+
+def _check_can_restart(contents: Contents, betas: Sequence[float] | None, global_step: int | None) -> None:
+    if contents.findings.unpaired and not contents.optimizers:
+        raise ValueError("the counter of its Keras optimizer cannot be told, so it would run on. Use `tfadam strip`.")
+    for state, found in zip(contents.optimizers, contents.findings.optimizers):
+        if found.powers and not betas and "beta2" in state.assumed and state.step is None:
+            raise ValueError(
+                f"fresh powers are the run's betas, which are not stored, and the powers of {found.name!r} do not "
+                "show them to be 0.9 and 0.999. Give them with --betas."
+            )
+        counts_in_global_step = found.counter and _GLOBAL_STEP.fullmatch(found.counter)
+        if counts_in_global_step and found.settings["variant"] != "bert" and global_step != 0:
+            raise ValueError(
+                f"{found.name!r} counts its steps in global_step, so zero moments need --global-step 0. "
+                "Otherwise the first steps would be several times too long."
+            )
 
 
 def _chosen(contents: Contents, patterns: Sequence[str]) -> list[str]:
@@ -108,10 +131,7 @@ def _restart_clocks(
 def _set_global_step(contents: Contents, tensors: dict[str, Stored], value: int | None) -> list[str]:
     keys = [key for key, stored in tensors.items() if _GLOBAL_STEP.fullmatch(key) and stored.is_scalar]
     if value is None:
-        notes = [f"{key} stays at {contents.source.number(key):.0f}; --global-step sets it." for key in keys]
-        if any(found.counter in keys and found.settings["variant"] != "bert" for found in contents.findings.optimizers):
-            notes.append("This optimizer counts its steps in global_step, so a fresh start needs --global-step 0.")
-        return notes
+        return [f"{key} stays at {contents.source.number(key):.0f}; --global-step sets it." for key in keys]
     keys = ["global_step"] if "global_step" in keys or not keys else keys
     if len(keys) > 1:
         raise ValueError(f"there are several counters, {listed(keys)}. Rename the one to set to 'global_step'.")

@@ -1,8 +1,5 @@
 """`tfadam strip`: only the weights, in the same kind of checkpoint."""
 
-from pathlib import Path
-
-from tfadam.checkpoint import _formats
 from tfadam.checkpoint._edits import plan
 from tfadam.checkpoint._edits.plan import Plan
 from tfadam.checkpoint._formats import bundle
@@ -10,15 +7,13 @@ from tfadam.checkpoint._pairing.found import Topic
 from tfadam.checkpoint._read import Contents
 
 
-def strip(contents: Contents, destination: Path) -> Plan:
+def strip(contents: Contents) -> Plan:
     source = contents.source
     if saved_model := bundle.saved_model_of(source.path):
         raise ValueError(
             f"{saved_model.parent} is a SavedModel, whose graph restores every variable, so it cannot be "
             "stripped. Use `tfadam convert` to extract the weights."
         )
-    if plan.asks_for_safetensors(destination) and _formats.of_source(source) is not _formats.SAFETENSORS:
-        raise ValueError("strip keeps the kind of checkpoint. Use `tfadam convert` to write safetensors.")
     return plan.weights_in_the_same_kind(contents, contents.weights).noting(*note_on_dropped_averages(contents))
 
 

@@ -18,7 +18,6 @@ class Format(NamedTuple):
     read: Callable[[Path], Source]
     write: Callable[[Path, Draft, Progress], None]
     files_at: Callable[[Path], list[Path]] = _the_file  # those that writing to this path would replace
-    suffixes: tuple[str, ...] = ()  # by which a destination asks for it
 
 
 def _head(path: Path) -> bytes:
@@ -39,7 +38,6 @@ KERAS_HDF5 = Format(
     recognises=lambda path: _head(path).startswith(hdf5.SIGNATURE),
     read=keras_files.read_hdf5,
     write=keras_files.write_hdf5,
-    suffixes=(".h5", ".hdf5"),
 )
 KERAS_SHARDED = Format(
     names=(keras_files.SHARDED,),
@@ -47,21 +45,18 @@ KERAS_SHARDED = Format(
     read=keras_files.read_sharded,
     write=keras_files.write_sharded,
     files_at=keras_files.sharded_files_at,
-    suffixes=(".json", ".h5"),
 )
 KERAS_ZIP = Format(
     names=(keras_files.ZIP,),
     recognises=lambda path: _head(path).startswith(keras_files.ZIP_SIGNATURE),
     read=keras_files.read_zip,
     write=keras_files.write_zip,
-    suffixes=(".keras",),
 )
 SAFETENSORS = Format(
     names=(safetensors.FORMAT,),
     recognises=lambda path: safetensors.is_safetensors(_head(path)),
     read=safetensors.read,
     write=safetensors.write,
-    suffixes=(".safetensors",),
 )
 FORMATS = (BUNDLE, V1, KERAS_HDF5, KERAS_SHARDED, KERAS_ZIP, SAFETENSORS)
 

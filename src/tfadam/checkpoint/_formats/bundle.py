@@ -15,7 +15,7 @@ import numpy as np
 from tfadam._state import Array
 from tfadam.checkpoint import _stored
 from tfadam.checkpoint._errors import CheckpointError, damaged
-from tfadam.checkpoint._formats import protos, slices, streams, table
+from tfadam.checkpoint._formats import keras_metadata, protos, slices, streams, table
 from tfadam.checkpoint._formats.protos import Message
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
 from tfadam.checkpoint._formats.streams import Appender, crc32c
@@ -74,7 +74,7 @@ def read(index: Path) -> Source:
     tensors |= _partitioned(index, {key: entry for key, entry in entries.items() if entry.slices}, whole)
     prefix = index if index.name == ".index" else _beside(index, "")
     meta = _beside(index, ".meta")
-    return Source(
+    source = Source(
         format=OBJECT_BASED if OBJECT_GRAPH in tensors else NAME_BASED,
         naming=Naming.OBJECT_GRAPH if OBJECT_GRAPH in tensors else Naming.SAVER,
         path=prefix,
@@ -82,6 +82,9 @@ def read(index: Path) -> Source:
         tensors=dict(sorted(tensors.items())),
         graph_file=meta if meta.is_file() else saved_model_of(prefix),
     )
+    if (saved_model := saved_model_of(prefix)) and OBJECT_GRAPH in tensors:
+        keras_metadata.add_to(source, saved_model)
+    return source
 
 
 def _shards(index: Path, count: int, entries: list[Message]) -> dict[int, Path]:
@@ -140,6 +143,7 @@ def _partitioned(index: Path, entries: dict[bytes, Message], whole: dict[bytes, 
             load=tensor.load if dtype != "opaque" else own[0].content.load,
             stream=tensor.stream,
             records=[Record(key, entry, data=None), *(each.content.records[0] for each in own)],
+            part_rows=tensor.part_rows(),
         )
     return tensors
 

@@ -13,7 +13,7 @@ import numpy as np
 from tfadam._cuts import cuts
 from tfadam._state import Array
 from tfadam.checkpoint import _json, _stored
-from tfadam.checkpoint._errors import CheckpointError, check_expansion, damaged, damaged_if
+from tfadam.checkpoint._errors import CheckpointError, damaged, damaged_if
 from tfadam.checkpoint._formats.source import Draft, Progress
 from tfadam.checkpoint._stored import CHUNK_BYTES, Stored
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import h5py
 
 SIGNATURE = b"\x89HDF"
+DEEPEST_GROUP = 64  # HDF5 finds each object from the root, so the time grows with the square of the depth
 _RAISED_BY_H5PY = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, SystemError)
 
 
@@ -54,7 +55,14 @@ def listing(file: File) -> Listing:
 
     with file.open() as opened, file.reading():
         links: dict[str, object] = {}
-        opened.visititems_links(links.__setitem__)
+
+        def add_link(key: str, link: object) -> str | None:
+            """A result ends the visit."""
+            links[key] = link
+            return key if str(key).count("/") >= DEEPEST_GROUP else None
+
+        if opened.visititems_links(add_link):
+            raise CheckpointError(f"{file.path} nests its groups more than {DEEPEST_GROUP} deep, which is the limit.")
         found = Listing(tensors={}, attributes={"": _attributes(opened)})
         for key, link in links.items():
             if isinstance(link, h5py.SoftLink):  # its target is listed, and checked, under its own name
@@ -85,7 +93,6 @@ def _tensor(file: File, key: str, dataset: "h5py.Dataset", file_size: int) -> St
     stored_size = dataset.id.get_storage_size()
     if stored_size > file_size:
         raise damaged(file.path, f"{key!r} is larger than the file")
-    check_expansion(file.path, repr(key), stored_size, dataset.nbytes)
     if _plain(dataset.attrs.get("dtype")) == "bfloat16":  # Keras stores it as raw bytes
         dtype = "bfloat16"
     else:
@@ -104,7 +111,11 @@ def _load(file: File, key: str, dtype: str) -> Array:
 def _stream(file: File, key: str) -> Iterator[Array]:
     with file.open() as opened, file.reading():
         dataset = opened[key]
-        for index in cuts(dataset.shape, CHUNK_BYTES // dataset.dtype.itemsize):
+        elements = CHUNK_BYTES // dataset.dtype.itemsize
+        if dataset.chunks:  # HDF5 unpacks a whole chunk for any part of it, so read whole rows of chunks
+            row_of_chunks = dataset.chunks[0] * math.prod(dataset.shape[1:])
+            elements = row_of_chunks * max(elements // row_of_chunks, 1)
+        for index in cuts(dataset.shape, elements):
             yield _stored.as_bytes(_stored.in_native_order(dataset[index]))
 
 

@@ -37,7 +37,7 @@ def shard_map_of(path: Path) -> Path | None:
 
 
 def is_shard_map(path: Path) -> bool:
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         return False
     with path.open("rb") as file:
         head = file.read(200)
@@ -51,6 +51,8 @@ def read_hdf5(path: Path) -> Source:
         source.format = H5
         source.naming = Naming.KERAS_H5
         source.config = _json.parse_object(root.get("model_config", "{}"), path)
+        source.training = _json.parse_object(root.get("training_config", "{}"), path)
+        source.keras_version = _json.as_text(root.get("keras_version"))
         return source
     if _is_lone_shard(source):
         raise CheckpointError(
@@ -78,9 +80,11 @@ def _add_unzipped_config(source: Source) -> None:
     if not path.is_file():
         return
     try:
-        source.config = _json.parse_object(path.read_bytes(), path)
+        _add_config(source, _json.parse_object(path.read_bytes(), path))
     except (CheckpointError, OSError):
-        source.doubts.append(f"{path} cannot be read, so the settings in it were not used.")
+        raise CheckpointError(
+            f"{path} cannot be read, and holds the run's settings. Mend it, or move it away."
+        ) from None
 
 
 def read_sharded(shard_map: Path) -> Source:
@@ -106,25 +110,46 @@ def _shard_names(shard_map: bytes, path: Path) -> list[str]:
 def read_zip(path: Path) -> Source:
     source = _source(ZIP, path, _unpack_weights(path))
     with damaged_if(path, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(path) as archive:
-        config = archive.read(_CONFIG)
-    source.config = _json.parse_object(config, path)
+        config = archive.read(_top_folder(archive, path) + _CONFIG)
+    _add_config(source, _json.parse_object(config, path))
     return source
 
 
+def _add_config(source: Source, config: _json.Object) -> None:
+    source.config = config
+    source.training = _json.as_object(config.get("compile_config"))
+
+
+def _top_folder(archive: zipfile.ZipFile, path: Path) -> str:
+    """Returns what precedes the members' names: nothing, unless someone unpacked the file and zipped its folder."""
+    folders = {
+        name.removesuffix(last)
+        for name in archive.namelist()
+        for last in (_WEIGHTS, _SHARD_MAP)
+        if PurePath(name).name == last
+    }
+    if "" in folders:
+        return ""
+    if len(folders) != 1:
+        raise CheckpointError(
+            f"{path} is a zip with {len(folders)} files named {_WEIGHTS}, so it is not a .keras file. "
+            "Unpack it, and give the checkpoint inside."
+        )
+    return folders.pop()
+
+
 def _weight_members(archive: zipfile.ZipFile, path: Path) -> list[str]:
-    if _WEIGHTS in archive.namelist():
-        return [_WEIGHTS]
-    if _SHARD_MAP in archive.namelist():
-        return _shard_names(archive.read(_SHARD_MAP), path)
-    raise CheckpointError(f"{path} is a zip without {_WEIGHTS}, so it is not a .keras file. Unpack it first.")
+    top = _top_folder(archive, path)
+    if top + _WEIGHTS in archive.namelist():
+        return [top + _WEIGHTS]
+    return [top + name for name in _shard_names(archive.read(top + _SHARD_MAP), path)]
 
 
 def _unpack_weights(path: Path) -> list[hdf5.File]:
     """Unpacking verifies the checksum, and gives HDF5 a file in which seeking is cheap."""
     files = []
     with damaged_if(path, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            check_expansion(path, member.filename, min(member.compress_size, path.stat().st_size), member.file_size)
+        check_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
         for name in _weight_members(archive, path):
             unpacked = tempfile.TemporaryFile()  # noqa: SIM115  (the File closes it)
             files.append(hdf5.File(path, unpacked))
@@ -140,6 +165,8 @@ def _source(format_name: str, path: Path, files: Sequence[hdf5.File]) -> Source:
         source.tensors |= found.tensors
         for group, attributes in found.attributes.items():
             source.attributes.setdefault(group, {}).update(attributes)
+    size_on_disk = sum(each.stat().st_size for each in {file.path for file in files})
+    check_expansion(path, size_on_disk, sum(stored.nbytes for stored in source.tensors.values()))
     return source
 
 
@@ -153,12 +180,12 @@ def _only_shard(shard_map: Path) -> Path:
 
 
 def sharded_files_at(path: Path) -> list[Path]:
-    return [each for each in ([_only_shard(path), path] if path.suffix == ".json" else [path]) if each.exists()]
+    return [each for each in ([_only_shard(path), path] if path.suffix.lower() == ".json" else [path]) if each.exists()]
 
 
 def write_sharded(path: Path, draft: Draft, progress: Progress) -> None:
     """As one `.weights.h5`; or, if `path` names a `.json`, as one shard with its map."""
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         write_hdf5(path, draft, progress)
         return
     shard = _only_shard(path)
@@ -173,14 +200,22 @@ def write_zip(path: Path, draft: Draft, progress: Progress) -> None:
     original = draft.source.path
     weights = path.with_name(f"{path.name}.h5")
     write_hdf5(weights, draft, progress)
-    with damaged_if(original, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(original) as old:
-        replaced = {_SHARD_MAP, *_weight_members(old, original)}
-        others = {name: old.read(name) for name in old.namelist() if name not in replaced}
-    if draft.drops_compile_config:
-        config = {name: value for name, value in draft.source.config.items() if name != "compile_config"}
-        others[_CONFIG] = json.dumps(config).encode()
     with zipfile.ZipFile(path, "w") as new:
-        for name, content in others.items():
-            new.writestr(name, content)
+        written = {_WEIGHTS}
+        if draft.drops_compile_config:
+            config = {name: value for name, value in draft.source.config.items() if name != "compile_config"}
+            new.writestr(_CONFIG, json.dumps(config))
+            written.add(_CONFIG)
+        _copy_other_members(original, new, written)
         new.write(weights, _WEIGHTS)
     weights.unlink()
+
+
+def _copy_other_members(original: Path, new: zipfile.ZipFile, written: set[str]) -> None:
+    with damaged_if(original, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(original) as old:
+        top = _top_folder(old, original)
+        replaced = {*(top + name for name in (_SHARD_MAP, *written)), *_weight_members(old, original)}
+        for name in old.namelist():
+            if name.startswith(top) and name not in replaced and not name.endswith("/"):
+                with old.open(name) as member, new.open(name.removeprefix(top), "w", force_zip64=True) as copy:
+                    shutil.copyfileobj(member, copy, CHUNK_BYTES)

@@ -19,7 +19,7 @@ Message: TypeAlias = Any  # the classes are made at run time
 # Each field is written as in a .proto file.
 _MESSAGES = {
     "Dimension": ["int64 size = 1"],
-    "Shape": ["repeated Dimension dim = 2"],
+    "Shape": ["repeated Dimension dim = 2", "bool unknown_rank = 3"],
     "Extent": ["int64 start = 1", "int64 length = 2"],
     "Slice": ["repeated Extent extent = 1"],
     "Version": ["int32 producer = 1"],
@@ -36,6 +36,7 @@ _MESSAGES = {
     # Packed floats are declared as bytes, which NumPy reads without a copy of each number.
     "Tensor": [
         "int32 dtype = 1",
+        "Shape shape = 2",
         "bytes content = 4",
         "bytes float32 = 5",
         "bytes float64 = 6",
@@ -56,12 +57,29 @@ _MESSAGES = {
     "Slot": ["int32 variable = 1", "bytes name = 2", "int32 node = 3"],
     "Object": ["repeated Child children = 1", "repeated Attribute attributes = 2", "repeated Slot slots = 3"],
     "ObjectGraph": ["repeated Object nodes = 1"],
-    "Value": ["bool flag = 5", "Tensor tensor = 8"],
+    "Values": ["repeated int64 integers = 3"],
+    "Value": [
+        "Values values = 1",
+        "bytes text = 2",
+        "int64 integer = 3",
+        "float real = 4",
+        "bool flag = 5",
+        "int32 dtype = 6",
+        "Shape shape = 7",
+        "Tensor tensor = 8",
+    ],
     "NamedValue": ["bytes name = 1", "Value value = 2"],
     "Node": ["bytes name = 1", "bytes op = 2", "repeated bytes inputs = 3", "repeated NamedValue attributes = 5"],
     "Graph": ["repeated Node nodes = 1"],
     "MetaGraph": ["Graph graph = 2"],
     "SavedModel": ["repeated MetaGraph meta_graphs = 2"],
+    "KerasObject": ["int32 node = 2", "bytes metadata = 5"],
+    "KerasMetadata": ["repeated KerasObject objects = 1"],
+    "UserObject": ["bytes metadata = 3"],
+    "SavedObject": ["UserObject user_object = 4"],
+    "SavedObjectGraph": ["repeated SavedObject nodes = 1"],
+    "MetaObjects": ["SavedObjectGraph objects = 7"],
+    "SavedModelObjects": ["repeated MetaObjects meta_graphs = 2"],
     "CheckpointState": [
         "string model_checkpoint_path = 1",
         "repeated string all_model_checkpoint_paths = 2",

@@ -73,6 +73,12 @@ class Partitioned(NamedTuple):
         for each in sorted(self.slices, key=lambda each: each.start):
             yield from each.content.chunks()
 
+    def part_rows(self) -> tuple[int, ...]:
+        """Returns how many rows each part has, if the tensor is divided by rows into several."""
+        if len(self.slices) < 2 or any(each.content.shape[1:] != self.shape[1:] for each in self.slices):
+            return ()
+        return tuple(each.content.shape[0] for each in sorted(self.slices, key=lambda each: each.start) if self.shape)
+
     def _check_cover(self) -> None:
         rank = len(self.shape)
         starts = np.array([each.start for each in self.slices], np.float64).reshape(len(self.slices), rank)

@@ -1,6 +1,7 @@
 """What the reader of every format returns."""
 
 import enum
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._errors import damaged
+from tfadam.checkpoint._formats.graph_def import GraphDef
 from tfadam.checkpoint._stored import Stored
 
 if TYPE_CHECKING:
@@ -38,7 +40,18 @@ class Source:
     hdf5_files: Sequence["hdf5.File"] = ()
     config: _json.Object = field(default_factory=dict)  # Keras's description of the model
     layout: _json.Object = field(default_factory=dict)
-    doubts: list[str] = field(default_factory=list)  # sentences that the caller must be warned of
+    training: _json.Object = field(default_factory=dict)  # the arguments of Keras's `compile`
+    keras_version: str = ""
+    keras_nodes: dict[int, _json.Object] = field(default_factory=dict)  # the layers in an object graph, serialized
+
+    @functools.cached_property
+    def graph(self) -> GraphDef | None:
+        """The TensorFlow 1 graph beside a name-based checkpoint."""
+        return GraphDef(self.graph_file) if self.graph_file and self.naming is Naming.SAVER else None
+
+    @property
+    def meta_file(self) -> Path | None:
+        return self.graph_file if self.graph_file and self.graph_file.name.endswith(".meta") else None
 
     def number(self, key: str) -> float:
         if not self.tensors[key].is_scalar:

@@ -1,45 +1,55 @@
 """The text file `checkpoint`, in which TensorFlow notes a folder's latest bundle."""
 
 import time
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
+from tfadam.checkpoint import _formats
+from tfadam.checkpoint._errors import CheckpointError
 from tfadam.checkpoint._formats import protos
 from tfadam.checkpoint._formats.protos import Message
 
 NAME = "checkpoint"
-_LARGEST = 16 << 20  # bytes; a larger file of this name is someone's model
+_LARGEST = 16 << 20  # bytes
 
 
-def _read(folder: Path) -> Message | None:
-    """None if it is missing, or is no such file."""
+def _is_something_else(path: Path) -> bool:
+    """People also give this name to a folder, or to a model."""
+    return path.exists() and (not path.is_file() or _formats.of_file(path) is not None)
+
+
+def _read(path: Path) -> Message:
     from google.protobuf import text_format
 
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST)
+        state = text_format.Merge(text, protos.new("CheckpointState"), allow_unknown_field=True)
+    except (UnicodeError, RecursionError, text_format.ParseError):
+        state = None
+    if state is None or not state.model_checkpoint_path:
+        raise CheckpointError(
+            f"{path} should name the latest checkpoint, but cannot be read. Mend it, or move it away."
+        )
+    return state
+
+
+def latest(folder: Path) -> str | None:
+    """Returns the latest prefix as the file spells it, or None if the folder has no such file."""
     path = folder / NAME
     try:
-        if not path.is_file() or path.stat().st_size > _LARGEST:
-            return None
-        return text_format.Merge(path.read_text("utf-8-sig"), protos.new("CheckpointState"), allow_unknown_field=True)
-    except (OSError, UnicodeError, text_format.ParseError):
-        return None
-
-
-def latest_name(folder: Path) -> str | None:
-    """The last part of the latest prefix. The rest is often the folder of another machine."""
-    state = _read(folder)
-    if state is None or not state.model_checkpoint_path:
-        return None
-    prefix = state.model_checkpoint_path
-    return "" if prefix.endswith(("/", "\\")) else PureWindowsPath(prefix).name
+        return _read(path).model_checkpoint_path if path.exists() and not _is_something_else(path) else None
+    except PermissionError:
+        raise CheckpointError(f"{path} cannot be read: permission denied. Name a checkpoint, not its folder.") from None
 
 
 def text_with(prefix: Path) -> str | None:
-    """The file's new text, once `prefix` is the latest. None if something else has the file's name."""
+    """Returns the file's new text, once `prefix` is the latest. None if something else has the file's name."""
     from google.protobuf import text_format
 
     folder = prefix.parent
-    state = _read(folder) if (folder / NAME).exists() else protos.new("CheckpointState")
-    if state is None:
+    if _is_something_else(folder / NAME):
         return None
+    state = _read(folder / NAME) if (folder / NAME).exists() else protos.new("CheckpointState")
     paths = list(state.all_model_checkpoint_paths)
     timestamps = list(state.all_model_checkpoint_timestamps)
     if state.model_checkpoint_path and state.model_checkpoint_path not in paths:

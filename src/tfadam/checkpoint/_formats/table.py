@@ -60,6 +60,8 @@ class Table:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file_size = path.stat().st_size
+        self._expanded_blocks: set[_Block] = set()
+        self._expanded_bytes = 0
         with path.open("rb") as file:
             file.seek(max(self._file_size - _FOOTER_SIZE, 0))
             footer = file.read()
@@ -119,7 +121,10 @@ class Table:
             return content
         import cramjam
 
-        check_expansion(self.path, "a Snappy block", block.size, read_varint(io.BytesIO(content), self.path))
+        if block not in self._expanded_blocks:
+            self._expanded_blocks.add(block)
+            self._expanded_bytes += read_varint(io.BytesIO(content), self.path)
+        check_expansion(self.path, self._file_size, self._expanded_bytes)
         with damaged_if(self.path, cramjam.DecompressionError):
             return bytes(cramjam.snappy.decompress_raw(content))
 

@@ -50,7 +50,7 @@ def read(path: Path) -> Source:
         for described in _header(shard_table).header.tensors:
             name = protos.text(described.name)
             tensors[name] = _tensor(shard_table, described, slices_by_name[name])
-            check_expansion(shard_table.path, repr(name), total_size, tensors[name].nbytes)
+    check_expansion(prefix, total_size, sum(stored.nbytes for stored in tensors.values()))
     meta = Path(f"{prefix}.meta")
     graph_file = meta if meta.is_file() else None
     return Source(FORMAT, Naming.SAVER, prefix, files, dict(sorted(tensors.items())), graph_file)
@@ -76,7 +76,15 @@ def _tensor(shard: Table, described: Message, all_slices: list[slices.Slice]) ->
         all_slices.append(slices.Slice(start, Stored(dtype, slice_shape, _size(dtype, slice_shape), load)))
     tensor = slices.Partitioned(shard.path, name, dtype, shape, all_slices)
     quantized_code = described.dtype if described.dtype in protos.QUANTIZED_DTYPES else None
-    return Stored(dtype, shape, _size(dtype, shape), tensor.load, tensor.stream, quantized_code=quantized_code)
+    return Stored(
+        dtype,
+        shape,
+        _size(dtype, shape),
+        tensor.load,
+        tensor.stream,
+        quantized_code=quantized_code,
+        part_rows=tensor.part_rows(),
+    )
 
 
 def _size(dtype: str, shape: Shape) -> int:

@@ -30,6 +30,9 @@ class Topic(enum.Enum):
     DECAY = "decay"
     DECAY_EXCLUSIONS = "decay_exclusions"
     CLIPPING = "clipping"
+    GRADIENTS = "gradients"
+    SETTING = "setting"
+    REPEATED = "repeated"
     CLASS = "class"
     OWN_OPTIONS = "own_options"
     WRAPPER = "wrapper"
@@ -63,14 +66,43 @@ class Found:
     step: int | None = None
     assumed: list[str] = field(default_factory=list)
     unsupported: dict[Topic, str] = field(default_factory=dict)
+    setting_keys: dict[str, str] = field(default_factory=dict)  # of the settings that are variables
+    sparse_variables: list[str] = field(default_factory=list)  # those whose gradients are known to be sparse
     # What only a Keras optimizer can carry on with:
     keras_options: dict[str, Any] = field(default_factory=dict)
     accumulators: dict[str, str] = field(default_factory=dict)  # by variable
     loss_scale: dict[str, str] = field(default_factory=dict)  # the keys of "scale" and "good_steps"
+    loss_scale_options: dict[str, float] = field(default_factory=dict)  # keywords of Keras's LossScaleOptimizer
+    unidentified: dict[str, str] = field(default_factory=dict)  # by variable: either averages or accumulators
 
     def lacks(self, topic: Topic, sentence: str | None = None) -> None:
         """Note something that the run used, and that `settings` do not reproduce."""
         self.unsupported.setdefault(topic, sentence or _STANDARD_SENTENCES[topic])
+
+
+class Penalty(NamedTuple):
+    """A regularizer: `l1 * sum(abs(w)) + l2 * sum(w * w)`, unless it has a description."""
+
+    layer: tuple[str, ...]  # a Keras layer's name, after those of the models around it; empty if `weight` is a key
+    weight: str  # a key; or its role in the layer, such as "kernel", or "activity" for the layer's output
+    l1: float = 0.0
+    l2: float = 0.0
+    description: str = ""
+
+
+class Constraint(NamedTuple):
+    """Something other than the optimizer that writes to a weight. The first fields are as in `Penalty`."""
+
+    layer: tuple[str, ...]
+    weight: str
+    description: str
+
+
+class Partitions(NamedTuple):
+    """How a table is divided by rows, and how TensorFlow's lookup spreads the ids over the parts."""
+
+    rows: tuple[int, ...]
+    strategy: str | None  # "mod", "div", or None if it is unknown
 
 
 @dataclass
@@ -87,6 +119,11 @@ class Findings:
     keeps_averages: bool = False  # also where they cannot be placed
     groups: set[str] = field(default_factory=set)  # in HDF5, those that hold nothing but state
     names_custom_optimizer: bool = False  # Keras needs someone's class to compile the model again
+    penalties: list[Penalty] = field(default_factory=list)
+    constraints: list[Constraint] = field(default_factory=list)
+    trained_otherwise: dict[str, str] = field(default_factory=dict)  # by variable: what trained it, if not Adam
+    partitioned: dict[str, Partitions] = field(default_factory=dict)
+    is_incomplete: bool = False  # it is from a layout that kept none of the last four
 
     def not_adam(self, name: str) -> None:
         self.other_optimizers.append(name)

@@ -10,6 +10,7 @@ from tfadam._schedules import StoredSchedule
 from tfadam._settings import CLIP_LIMITS
 from tfadam._variants import VARIANTS
 from tfadam.checkpoint import _json
+from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._pairing import classes
 from tfadam.checkpoint._pairing.classes import Rule
 from tfadam.checkpoint._pairing.found import Found, Topic
@@ -24,6 +25,7 @@ _KERAS_OPTIONS = (
     "gradient_accumulation_steps",
     "loss_scale_factor",
 )
+_LOSS_SCALE_OPTIONS = ("initial_scale", "dynamic_growth_steps")
 _KNOWN_KEYS = {
     *_SETTING_OF_KEY, *_KERAS_OPTIONS, "name", "lr", "learning_rate", "decay", "variant", "jit_compile",
     "is_legacy_optimizer",
@@ -46,6 +48,11 @@ class Compiled(NamedTuple):
     config: _json.Object = {}  # noqa: RUF012  (it is never changed)
     wrappers: tuple[str, ...] = ()
     is_custom: bool = False  # Keras cannot build it again without someone's code
+    loss_scale_options: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def of_model(cls, source: Source) -> "Compiled":
+        return cls.of(source.training.get("optimizer_config") or source.training.get("optimizer"))
 
     @classmethod
     def of(cls, serialized: object) -> "Compiled":
@@ -61,7 +68,14 @@ class Compiled(NamedTuple):
         if not wrapped:
             return cls(class_name, config, is_custom=is_custom or has_custom_rate)
         inner = cls.of(wrapped)
-        return inner._replace(wrappers=(class_name, *inner.wrappers), is_custom=is_custom or inner.is_custom)
+        options = tuple((key, config[key]) for key in _LOSS_SCALE_OPTIONS if _is_number(config.get(key)))
+        if config.get("dynamic") is False:  # Keras 3 has no fixed scale, but one that never grows is the same
+            options += (("dynamic_growth_steps", 2**31 - 1),)
+        return inner._replace(
+            wrappers=(class_name, *inner.wrappers),
+            is_custom=is_custom or inner.is_custom,
+            loss_scale_options=options + inner.loss_scale_options,
+        )
 
     @property
     def rule(self) -> Rule:
@@ -95,7 +109,7 @@ def new_found(name: str, compiled: Compiled, default_variant: str, keras_version
     config = compiled.config
     variant = config.get("variant")
     if not (isinstance(variant, str) and variant in VARIANTS):
-        variant = "keras-legacy" if config and compiled.is_legacy else default_variant
+        variant = default_variant if not config else "keras-legacy" if compiled.is_legacy else "keras"
     found = Found(name, {"variant": variant})
     found.settings |= {setting: config[key] for key, setting in _SETTING_OF_KEY.items() if _is_number(config.get(key))}
     _add_rate(found, compiled, keras_version)
@@ -252,13 +266,14 @@ def _correct_clipping(found: Found, keras_version: str) -> None:
         )
     elif len(limits) > 1 and version < [2, 5]:  # both TensorFlow 2.3 and 2.4 call their Keras 2.4.0
         found.lacks(
-            Topic.CLIPPING,
+            Topic.GRADIENTS,
             "Keras and TensorFlow up to 2.3 clipped the norm before the value; tfadam clips the value first.",
         )
 
 
 def _add_keras_options(found: Found, compiled: Compiled) -> None:
     found.keras_options = {key: compiled.config[key] for key in _KERAS_OPTIONS if _is_number(compiled.config.get(key))}
+    found.loss_scale_options = dict(compiled.loss_scale_options)
     if compiled.config.get("use_ema"):
         found.lacks(Topic.AVERAGES)
     if compiled.batches_per_step > 1:

@@ -48,9 +48,7 @@ def _listed(source: Source, group: str, attribute: str) -> list[str]:
 
 
 def find(source: Source, hints: Hints) -> Findings:
-    root = source.attributes[""]
-    training_config = _json.parse_object(root.get("training_config", "{}"), source.path)
-    compiled = Compiled.of(training_config.get("optimizer_config"))
+    compiled = Compiled.of_model(source)
     findings = Findings(
         state={key for key in source.tensors if key.startswith(f"{_GROUP}/")},
         groups={_GROUP},
@@ -66,7 +64,7 @@ def find(source: Source, hints: Hints) -> Findings:
         findings.not_adam(compiled.class_name)
         return findings
 
-    keras_version = _json.as_text(root.get("keras_version"))
+    keras_version = source.keras_version
     found = keras_config.new_found(_GROUP, compiled, default_variant="keras-legacy", keras_version=keras_version)
     counters = _add_clock(source, found, names, compiled)
     for key in names:
@@ -117,8 +115,10 @@ def _pair_by_position(
     if keras_config.version_numbers(keras_version) < [2, 0, 7]:  # early versions sorted by name
         orders.reverse()
     frozen = set(_frozen_layers(source.config))
-    pairings = (keras_order.pairing(source, [_chain(order, frozen)], rows) for order in orders)
+    pairings = [keras_order.pairing(source, [_chain(order, frozen)], rows) for order in orders]
     paired = next((each for each in pairings if each.is_possible), keras_order.Pairing(None, is_possible=False))
+    if not keras_version and any(each.is_possible and each.variables != paired.variables for each in pairings):
+        paired = paired._replace(doubt="it follows the layers, but Keras before 2.0.7 followed the alphabet")
     keras_order.record(source, findings, found, rows, paired, hints)
     if rows and "pairing" not in found.assumed and not keras_slots.fits_the_hint(source, rows, hints):
         found.assumed.append("pairing")

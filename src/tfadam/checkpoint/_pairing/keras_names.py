@@ -60,6 +60,7 @@ def _add_optimizer(
                 findings.partitions[slot.key] = first
     found = optimizer_v2.adam(source, findings, name, class_name, scalars, by_variable)
     if found is None:
+        findings.trained_otherwise |= dict.fromkeys(by_variable, class_name)
         return
     if found.counter is None:
         count_by_global_step(source, found)

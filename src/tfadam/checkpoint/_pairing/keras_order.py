@@ -32,10 +32,23 @@ Chain: TypeAlias = list[Layer]
 class Pairing(NamedTuple):
     variables: list[str] | None  # None if it is ambiguous, or impossible
     is_possible: bool
-    rests_on_flags: bool = False  # another would fit if `trainable` was changed after `compile`
+    doubt: str = ""  # why the variables may be wrong, or why there are none
+
+
+class _SearchTooLongError(Exception):
+    pass
 
 
 def pairing(source: Source, chains: Sequence[Chain], rows: Sequence[Row]) -> Pairing:
+    try:
+        return _pairing(source, chains, rows)
+    except _SearchTooLongError:
+        return Pairing(
+            None, is_possible=True, doubt=f"the search for their order was stopped after {_MOST_VISITS:,} tries"
+        )
+
+
+def _pairing(source: Source, chains: Sequence[Chain], rows: Sequence[Row]) -> Pairing:
     wanted = source.shapes([row.moments.m for row in rows])
 
     def has_the_shape(key: str, position: int) -> bool:
@@ -62,17 +75,20 @@ def pairing(source: Source, chains: Sequence[Chain], rows: Sequence[Row]) -> Pai
         return Pairing(whatever_the_flags[0], is_possible=True)
     if not by_flags or not all(may_own(key, position) for position, key in enumerate(by_flags[0])):
         return Pairing(None, is_possible=bool(by_flags or whatever_the_flags))
-    return Pairing(by_flags[0], is_possible=True, rests_on_flags=_orders(chains, len(rows), may_own) != by_flags)
+    if _orders(chains, len(rows), may_own) == by_flags:
+        return Pairing(by_flags[0], is_possible=True)
+    doubt = "it follows the layers' trainable flags, and is wrong if those changed after compile"
+    return Pairing(by_flags[0], is_possible=True, doubt=doubt)
 
 
 def record(
     source: Source, findings: Findings, found: Found, rows: Sequence[Row], paired: Pairing, hints: Hints
 ) -> None:
+    if paired.doubt and not keras_slots.fits_the_hint(source, rows, hints):
+        if paired.variables:
+            found.assumed.append("pairing")
+        keras_slots.note_ambiguity(findings, found, paired.doubt)
     keras_slots.record(source, findings, found, rows, paired.variables or [None] * len(rows), hints)
-    if paired.rests_on_flags and not keras_slots.fits_the_hint(source, rows, hints):
-        found.assumed.append("pairing")
-        cause = "it follows the layers' trainable flags, and is wrong if those changed after compile"
-        keras_slots.note_ambiguity(findings, found, cause)
 
 
 class _Partial(NamedTuple):
@@ -94,7 +110,7 @@ _Progress: TypeAlias = tuple[int, ...]  # for each chain, how many of its layers
 
 
 def _orders(chains: Sequence[Chain], length: int, fits: Callable[[str, int], bool]) -> list[list[str]]:
-    """Up to two orders of `length` weights, in which each fits its position. None if the search is too long."""
+    """Up to two orders of `length` weights, in which each fits its position."""
     weights_before = [[0, *itertools.accumulate(len(layer.keys) for layer in chain)] for chain in chains]
     may_skip = sum(counts[-1] for counts in weights_before) - length
     stages = [[layer.stage for layer in chain if layer.stage is not None] for chain in chains]
@@ -118,7 +134,7 @@ def _orders(chains: Sequence[Chain], length: int, fits: Callable[[str, int], boo
                 for index in range(progress[chain_number], len(chain)):
                     visits += 1
                     if visits > _MOST_VISITS + length * len(chains):
-                        return []
+                        raise _SearchTooLongError
                     keys = chain[index].keys
                     following = after_taking(progress, chain_number, index)
                     now_placed = placed + len(keys)

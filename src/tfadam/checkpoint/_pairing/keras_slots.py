@@ -29,6 +29,7 @@ class Row(NamedTuple):
     moments: SlotKeys
     average: str | None = None
     accumulator: str | None = None
+    unidentified: str | None = None  # one of those two
     variable_name: str = ""
 
 
@@ -54,7 +55,12 @@ def _rows_matching(pattern: re.Pattern[str], names: Mapping[str, str]) -> list[R
         return columns[kind][position] if len(columns[kind]) == count else None
 
     return [
-        Row(SlotKeys(m, v, cell("vhat", position)), cell("average", position), cell("accumulator", position), name)
+        Row(
+            SlotKeys(m, v, cell("vhat", position)),
+            cell("average", position),
+            cell("accumulator", position),
+            variable_name=name,
+        )
         for position, (name, m, v) in enumerate(zip(variable_names, columns["m"], columns["v"]))
     ]
 
@@ -107,11 +113,19 @@ def record(
             findings.averages[variable] = row.average
         if row.accumulator:
             found.accumulators[variable] = row.accumulator
+        if row.unidentified:
+            found.unidentified[variable] = row.unidentified
+    if any(row.unidentified for row in rows):
+        found.lacks(
+            Topic.AVERAGES,
+            "The run either kept moving averages (EMA) of its weights, or accumulated the gradients of several batches "
+            "for each step. The file does not tell which.",
+        )
     if any(row.average for row in rows):
         found.lacks(Topic.AVERAGES)
     if any(row.accumulator for row in rows):
         found.lacks(Topic.ACCUMULATION)
-    if lost:
+    if lost and Topic.PAIRING not in found.unsupported:
         note_ambiguity(
             findings, found, f"the file cannot tell which weights {lost} moments of {found.name!r} belong to"
         )

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._pairing import classes, keras_config, keras_layers, keras_order, keras_slots
@@ -29,7 +27,7 @@ class _Reading(NamedTuple):
 def find(source: Source, hints: Hints) -> Findings:
     groups = keras_layers.variable_groups(source.tensors)
     optimizers = {group: keys for group, keys in groups.items() if _is_optimizer(source, group, keys)}
-    compiled = Compiled.of(_json.as_object(source.config.get("compile_config")).get("optimizer"))
+    compiled = Compiled.of_model(source)
     findings = Findings(
         state={key for keys in optimizers.values() for key in keys},
         groups={f"{group}/vars" for group in optimizers},
@@ -68,8 +66,8 @@ def _add(
     hints: Hints,
 ) -> None:
     compiled = compiled._replace(class_name=compiled.class_name or _name(source, group))
-    is_ours = "variant" in compiled.config or classes.plain(compiled.class_name) == "tfadam"
     counter, *keys = optimizers[group]
+    is_ours = "variant" in compiled.config or (not compiled.config and _ends_in_our_clock(source, keys))
     keys_before_clock = keys[: -keras_slots.OWN_CLOCK_LENGTH] if is_ours else keys
     readings = [reading for reading in _readings(source, keys_before_clock) if _agrees(reading, compiled)]
     if compiled.rule is Rule.OTHER or (compiled.rule is Rule.UNKNOWN and not any(each.moments for each in readings)):
@@ -95,10 +93,19 @@ def _add(
     findings.add(found, is_named_adam=compiled.rule is Rule.ADAM)
 
 
+def _ends_in_our_clock(source: Source, keys: list[str]) -> bool:
+    """Whether the last variables are the two powers and the flag of `tfadam.keras.Adam`, whatever it was named."""
+    clock = keys[-keras_slots.OWN_CLOCK_LENGTH :]
+    if len(clock) < keras_slots.OWN_CLOCK_LENGTH or not all(source.tensors[key].is_scalar for key in clock):
+        return False
+    beta1_power, beta2_power, count_is_known = map(source.number, clock)
+    return 0 <= beta1_power < 1 and 0 <= beta2_power < 1 and (count_is_known == 1 or beta2_power == count_is_known == 0)
+
+
 def _add_loss_scale(found: Found, wrappers_keys: list[str]) -> None:
     found.lacks(Topic.LOSS_SCALE)
-    if len(wrappers_keys) == 4:
-        _counter, _rate, good_steps, scale = wrappers_keys
+    if len(wrappers_keys) >= 4:  # the inner optimizer's variables may follow once more
+        _counter, _rate, good_steps, scale = wrappers_keys[:4]
         found.loss_scale = {"scale": scale, "good_steps": good_steps}
 
 
@@ -149,38 +156,27 @@ def _pair(
     possible = [(reading, paired) for reading, paired in possible if len(reading.moments) == most]
     reading, paired = possible[0] if possible else (readings[0], Pairing(None, is_possible=False))
     if len(possible) != 1:
-        paired = Pairing(None, is_possible=False)
+        paired = paired._replace(variables=None)
         hints = Hints()  # the order of the weights would not tell which reading is right
 
     if reading.rate:
         found.settings["learning_rate"] = source.number(reading.rate)
-    rows = _rows(source, reading, compiled, paired.variables)
-    if not compiled.config and (any(row.accumulator for row in rows) or (reading.extra_lists and not paired.variables)):
-        found.assumed.append("step")  # the counter counts batches
+        found.setting_keys["learning_rate"] = reading.rate
+    rows = _rows(source, reading, compiled)
+    if not compiled.config and reading.extra_lists:
+        found.assumed.append("step")  # with accumulators, the counter counts batches
     keras_order.record(source, findings, found, rows, paired, hints)
 
 
-def _rows(source: Source, reading: _Reading, compiled: Compiled, variables: list[str] | None) -> list[Row]:
+def _rows(source: Source, reading: _Reading, compiled: Compiled) -> list[Row]:
     kinds = ["average", "accumulator"]
     if len(reading.extra_lists) == 1:
         if compiled.config:
-            are_averages = bool(compiled.config.get("use_ema"))
-        else:
-            are_averages = variables is not None and _follow_the_weights(source, reading.extra_lists[0], variables)
-        kinds = ["average"] if are_averages else ["accumulator"]
+            kinds = ["average" if compiled.config.get("use_ema") else "accumulator"]
+        else:  # accumulators are zero after each update, and averages never are; other numbers prove nothing
+            are_zero = not any(source.tensors[key].load().any() for key in reading.extra_lists[0])
+            kinds = ["accumulator" if are_zero else "unidentified"]
     return [
         Row(moments, **{kind: keys[position] for kind, keys in zip(kinds, reading.extra_lists)})
         for position, moments in enumerate(reading.moments)
     ]
-
-
-def _follow_the_weights(source: Source, keys: list[str], variables: list[str]) -> bool:
-    """An average lies near its weight, and a sum of gradients does not. The smallest matrix is enough to tell."""
-
-    def matrices_first(pair: tuple[str, str]) -> tuple[bool, int]:
-        stored = source.tensors[pair[0]]
-        return len(stored.shape) < 2, stored.nbytes
-
-    key, variable = min(zip(keys, variables), key=matrices_first)
-    weight = source.tensors[variable].load().astype(np.float64)
-    return bool(np.linalg.norm(source.tensors[key].load().astype(np.float64) - weight) < 0.7 * np.linalg.norm(weight))

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfadam._messages import listed
-from tfadam.checkpoint._errors import CheckpointError
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._pairing import classes, keras_names, slot_names
 from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
-from tfadam.checkpoint._pairing.graph import Graph
+from tfadam.checkpoint._pairing.found import Findings, Found, Hints, Partitions, SlotKeys, Topic
 from tfadam.checkpoint._pairing.slot_names import SlotName
+from tfadam.checkpoint._pairing.tf1_graph import TrainingGraph
 
 _POWER = re.compile(r"(?P<scope>.*/)?beta1_power(?:_(?P<number>\d{1,4}))?", re.DOTALL)
 _GOOD_STEPS = re.compile(r"(?P<scope>.*/)?good_steps(?P<number>_\d+)?", re.DOTALL)
@@ -32,8 +31,8 @@ class _Pair(NamedTuple):
 
 def find(source: Source, hints: Hints) -> Findings:
     findings = Findings(name_based=True)
-    graph = _graph(source, findings)
-    scopes = _add_powers(source, findings, graph)
+    graph = TrainingGraph(source, source.graph) if source.graph else None
+    scopes = _add_powers(source, findings)
     slots = [slot for key in source.tensors if (slot := slot_names.parse(key, source.tensors))]
     keras_names.add_optimizers(source, findings, slots)
     slots = [slot for slot in slots if slot.key not in findings.state]
@@ -50,20 +49,15 @@ def find(source: Source, hints: Hints) -> Findings:
     _add_loss_scale(source, findings)
     _add_averages(findings, slots)
     findings.variable_of |= {slot.key: slot.variable for slot in slots if slot.key in findings.state}
+    if graph:
+        graph.add_to(findings)
+    for key, stored in source.tensors.items():
+        if stored.part_rows and key not in findings.variable_of:
+            findings.partitioned[key] = Partitions(stored.part_rows, graph.lookup_strategy(key) if graph else None)
     return findings
 
 
-def _graph(source: Source, findings: Findings) -> Graph | None:
-    if source.graph_file is None:
-        return None
-    try:
-        return Graph(source.graph_file)
-    except (CheckpointError, OSError) as error:
-        findings.notes.append(f"The graph file was not used: {error}")
-        return None
-
-
-def _add_powers(source: Source, findings: Findings, graph: Graph | None) -> dict[str, str]:
+def _add_powers(source: Source, findings: Findings) -> dict[str, str]:
     """An optimizer for each pair of powers, in the order of their creation. Returns the scope of each."""
     scopes = {}
     matches = [match for key in source.tensors if (match := _POWER.fullmatch(key)) and source.tensors[key].is_scalar]
@@ -76,8 +70,6 @@ def _add_powers(source: Source, findings: Findings, graph: Graph | None) -> dict
         for beta, key in zip(("beta1", "beta2"), keys):
             if not source.tensors[key].is_float:  # a power has the dtype of its beta, and the only integer beta is 0
                 found.settings[beta] = 0.0
-        if graph:
-            graph.add_settings(source, found)
         scopes[found.name] = match["scope"] or ""
         findings.optimizers.append(found)
     return scopes
@@ -89,7 +81,7 @@ def _rule_of(family: str) -> Rule:
 
 
 def _adams_pairs(
-    source: Source, findings: Findings, slots: Sequence[SlotName], optimizer_count: int, graph: Graph | None
+    source: Source, findings: Findings, slots: Sequence[SlotName], optimizer_count: int, graph: TrainingGraph | None
 ) -> list[_Pair]:
     """It also marks the slots of other optimizers as state."""
     owners = graph.owners if graph else {}
@@ -110,6 +102,7 @@ def _adams_pairs(
     if graph:
         others += [slot for slot in slots if slot.key in graph.slots and slot.key not in findings.state]
     findings.state.update(slot.key for slot in others)
+    findings.trained_otherwise |= {slot.variable: slot.family for slot in others}
     for family in sorted({slot.family for slot in others}):
         findings.not_adam(family)
 

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tfadam.checkpoint._formats import bundle
-from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX, ObjectGraph
+from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._pairing import classes, keras_config, keras_slots, optimizer_v2
 from tfadam.checkpoint._pairing.classes import Rule
 from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
+from tfadam.checkpoint._pairing.keras_config import Compiled
 
 _ATTRIBUTES_OF_OTHER_RULES = {"_u_product", "_average_gradients", "momentum_cache", "_m_cache", "rho"}
 _POWERS = ("beta1_power", "beta2_power")
@@ -135,14 +136,20 @@ def _add_if_adam(
     for slot in graph.slots(node):
         slots[slot.variable][slot.name] = slot.key
 
+    is_the_models = graph.children[ROOT].get("optimizer") in (node, *wrappers)
+    compiled = Compiled.of_model(source) if is_the_models else Compiled()
     if "_iterations" in own:
-        return _add_keras(source, graph, node, name, findings, hints)
+        return _add_keras(source, graph, node, name, compiled, findings, hints)
     if set(_POWERS) <= own.keys():
         return _add_tensorflow_1(graph, name, own, slots, findings)
     counters = [graph.variables(each)["iter"] for each in (node, *wrappers) if "iter" in graph.variables(each)]
     if counters:
         own["iter"] = counters[0]
-    return optimizer_v2.adam(source, findings, name, _class_name(graph, own.values()), own, slots)
+    class_name = _class_name(graph, own.values())
+    found = optimizer_v2.adam(source, findings, name, class_name, own, slots, compiled if compiled.config else None)
+    if found:
+        keras_config.add_decay_exclusions(found, compiled, graph.full_names)
+    return found
 
 
 def _add_tensorflow_1(
@@ -165,23 +172,28 @@ def _add_tensorflow_1(
 
 
 def _add_keras(
-    source: Source, graph: ObjectGraph, node: int, name: str, findings: Findings, hints: Hints
+    source: Source, graph: ObjectGraph, node: int, name: str, compiled: Compiled, findings: Findings, hints: Hints
 ) -> Found | None:
     """Keras 2.11 and later keep all their variables in one list."""
     own = graph.variables(node)
     listed = graph.members(node, "_variables")
     rows = keras_slots.named_rows({key: graph.full_names[key] for key in listed})
-    class_name = _class_name(graph, [own["_iterations"], *listed[:2], *(row.moments.m for row in rows[:1])])
+    class_name = compiled.class_name or _class_name(
+        graph, [own["_iterations"], *listed[:2], *(row.moments.m for row in rows[:1])]
+    )
     has_taken_no_step = len(listed) <= 2 and classes.rule_of(class_name) is Rule.ADAM
     is_other = classes.rule_of(class_name) is Rule.OTHER or _ATTRIBUTES_OF_OTHER_RULES & graph.children[node].keys()
     if is_other or not (rows or has_taken_no_step):
         findings.not_adam(class_name or name)
         return None
 
-    found = Found(name, {"variant": "keras"}, counter=own["_iterations"], step=source.count(own["_iterations"]))
+    found = keras_config.new_found(name, compiled, default_variant="keras")
+    found.counter = own["_iterations"]
+    found.step = source.count(found.counter)
     if "_learning_rate" in own:
         found.settings["learning_rate"] = source.number(own["_learning_rate"])
-    else:
+        found.setting_keys["learning_rate"] = own["_learning_rate"]
+    elif "learning_rate" not in found.settings:
         found.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
     if "_count_is_known" in own:
         keras_slots.add_own_clock(source, found, listed)
@@ -189,7 +201,8 @@ def _add_keras(
     if any(row.accumulator for row in rows):
         found.step = None
         findings.notes.append(f"{name!r} accumulates gradients, so its counter is not the number of updates.")
-    keras_slots.note_unrecorded_decay(found, class_name)
+    if not compiled.config:
+        keras_slots.note_unrecorded_decay(found, class_name)
     weight_names = {key: full_name for key, full_name in graph.full_names.items() if key not in findings.state}
     variables = keras_slots.variables_by_name(source, rows, weight_names, graph.members(node, "_trainable_variables"))
     keras_slots.record(source, findings, found, rows, variables, hints)

@@ -1,4 +1,4 @@
-"""The Keras optimizers of TensorFlow 2.0 to 2.10, in a checkpoint that has their variables but no configuration."""
+"""The Keras optimizers of TensorFlow 2.0 to 2.10, in a checkpoint that has their variables."""
 
 from collections.abc import Mapping
 
@@ -9,6 +9,12 @@ from tfadam.checkpoint._pairing.found import Findings, Found, SlotKeys, Topic
 from tfadam.checkpoint._pairing.keras_config import Compiled
 
 _ADAMS_VARIABLES = {"iter", "learning_rate", "beta_1", "beta_2", "decay"}
+_SETTING_OF_VARIABLE = {
+    "learning_rate": "learning_rate",
+    "beta_1": "beta1",
+    "beta_2": "beta2",
+    "weight_decay": "weight_decay",
+}
 
 
 def adam(
@@ -18,12 +24,14 @@ def adam(
     class_name: str,
     scalars: Mapping[str, str],
     slots: Mapping[str, Mapping[str, str]],
+    compiled: Compiled | None = None,
 ) -> Found | None:
     """Add the optimizer to the findings, and return it if it is Adam.
 
-    `scalars` has the keys of its own variables by name, and `slots` those of each variable's slots.
+    `scalars` has the keys of its own variables by name, and `slots` those of each variable's slots. `compiled`
+    is its configuration, if a SavedModel has one.
     """
-    rule = classes.rule_of(class_name)
+    rule = compiled.rule if compiled else classes.rule_of(class_name)
     has_adams_slots = all(kinds.keys() - {"vhat"} == {"m", "v"} for kinds in slots.values())
     has_only_adams_variables = scalars.keys() <= _ADAMS_VARIABLES
     if (
@@ -38,17 +46,21 @@ def adam(
     config = {variable: source.number(key) for variable, key in scalars.items() if variable != "iter"}
     if any("vhat" in kinds for kinds in slots.values()):
         config["amsgrad"] = True
-    compiled = Compiled(class_name if rule is Rule.ADAM else "Adam", config)
-    found = keras_config.new_found(name, compiled, default_variant="keras-legacy")
+    if compiled:
+        described = compiled._replace(config=compiled.config | config)
+    else:
+        described = Compiled(class_name if rule is Rule.ADAM else "Adam", config)
+    found = keras_config.new_found(name, described, "keras-legacy", source.keras_version)
+    found.setting_keys = {setting: scalars[own] for own, setting in _SETTING_OF_VARIABLE.items() if own in scalars}
     found.slots = {variable: SlotKeys(kinds["m"], kinds["v"], kinds.get("vhat")) for variable, kinds in slots.items()}
     if "iter" in scalars:
         found.counter = scalars["iter"]
         found.step = source.count(found.counter)
-    if "learning_rate" not in scalars:
+    if "learning_rate" not in found.settings:
         found.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
-    if "weight_decay" in found.settings:
+    if "weight_decay" in found.settings and "exclude_from_weight_decay" not in described.config:
         found.lacks(Topic.DECAY_EXCLUSIONS)
-    elif classes.plain(class_name) == "adamw":
+    elif classes.plain(class_name) == "adamw" and "weight_decay" not in described.config:
         found.lacks(Topic.DECAY, "The weight decay came from a schedule or a function, which is not stored.")
     findings.add(found, is_named_adam=rule is Rule.ADAM)
     return found

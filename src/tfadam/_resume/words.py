@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tfadam.checkpoint._matching.layers import Layer
+from tfadam._resume.layers import Layer
 
 # The names that frameworks make up. Two programs can number the same layers differently.
 _AUTOMATIC = re.compile(

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfadam._resume import layouts, open_points
+from tfadam._resume.links import Link
+from tfadam._resume.match import Match
+from tfadam._resume.open_points import OpenPoint
 from tfadam._state import Array, Shape
-from tfadam.checkpoint._matching import layouts
-from tfadam.checkpoint._matching.layers import Constant
-from tfadam.checkpoint._matching.links import Link
 
 
 class Row(NamedTuple):
@@ -20,11 +21,12 @@ class Row(NamedTuple):
 
 
 class Table(Sequence[Row]):
-    """A row of `source`, `target` and `layout` for each copy. Print it to see them all."""
+    """A row of `source`, `target` and `layout` for each copy. Print it to see them, and the open points."""
 
-    def __init__(self, links: Sequence[Link], constants: Sequence[Constant]) -> None:
-        self._rows = [Row(link.key, link.name, _described(link)) for link in links]
-        self._rows += [Row(None, constant.name, "a constant, frozen") for constant in constants]
+    def __init__(self, found: Match, points: Sequence[OpenPoint]) -> None:
+        self.open_points = open_points.lines(points)
+        self._rows = [Row(link.key, link.name, _described(link)) for link in found.links]
+        self._rows += [Row(None, constant.name, "a constant, frozen") for constant in found.constants]
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -35,7 +37,8 @@ class Table(Sequence[Row]):
     def __repr__(self) -> str:
         cells = [Row._fields, *((repr(row.source), repr(row.target), row.layout) for row in self._rows)]
         widths = [max(map(len, column)) for column in zip(*cells)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+        return "\n".join([*lines, *(["", "Open points:", *self.open_points] if self.open_points else [])])
 
 
 def _described(link: Link) -> str:

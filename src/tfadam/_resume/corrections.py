@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tfadam._messages import listed
+from tfadam._resume import layouts
+from tfadam._resume.layers import Layer, Model
+from tfadam._resume.layouts import GivenLayout, Layout
+from tfadam._resume.links import Link, shape_at
 from tfadam._state import Shape
-from tfadam.checkpoint._matching import layouts
-from tfadam.checkpoint._matching.layers import Layer, Model
-from tfadam.checkpoint._matching.layouts import GivenLayout, Layout
-from tfadam.checkpoint._matching.links import Link, shape_at
 
 Names: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 Layouts: TypeAlias = Mapping[str, GivenLayout]
@@ -23,6 +23,8 @@ class Corrections(NamedTuple):
     layouts: dict[str, Layout]  # by key or by name in the model
     mentioned: set[str]  # every entry of names, whether it is right or not
     problems: list[str]
+    strategies: dict[str, str]  # "mod" or "div", as `layouts` is keyed
+    forget_bias: float | None
 
 
 def read(
@@ -31,11 +33,20 @@ def read(
     stored: Sequence[Layer],
     stored_shapes: Mapping[str, Shape],
     model: Model,
+    forget_bias: float | None = None,
 ) -> Corrections:
     if callable(names):
         names = {key: names(key) for layer in stored for key in layer.tensor_names()}
     found = Corrections(
-        tensors={}, layers={}, skipped_keys=set(), kept_names=set(), layouts={}, mentioned=set(names or ()), problems=[]
+        tensors={},
+        layers={},
+        skipped_keys=set(),
+        kept_names=set(),
+        layouts={},
+        mentioned=set(names or ()),
+        problems=[],
+        strategies={},
+        forget_bias=forget_bias,
     )
     stored_layers = {layer.name: layer for layer in stored}
     model_layers = {layer.name: layer for layer in model.layers}
@@ -60,7 +71,11 @@ def read(
         found.problems.append(f"the model has no {listed(unknown_names, most=None)}")
 
     for entry, layout in (given_layouts or {}).items():
-        found.layouts[entry if entry in stored_shapes else model.aliases.get(entry, entry)] = layouts.from_user(layout)
+        key_or_name = entry if entry in stored_shapes else model.aliases.get(entry, entry)
+        if isinstance(layout, str) and layout in ("mod", "div"):
+            found.strategies[key_or_name] = layout
+        else:
+            found.layouts[key_or_name] = layouts.from_user(layout)
     return found
 
 

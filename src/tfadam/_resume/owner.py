@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tfadam._messages import listed
-from tfadam.checkpoint._matching import corrections as given
-from tfadam.checkpoint._matching import keras_graph, match, stored
-from tfadam.checkpoint._matching.corrections import Layouts, Names
-from tfadam.checkpoint._matching.layers import Layer, Model
-from tfadam.checkpoint._matching.match import Match, Stored
-from tfadam.checkpoint._matching.words import Vocabulary
+from tfadam._resume import corrections as given
+from tfadam._resume import keras_graph, match, stored
+from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.layers import Layer, Model
+from tfadam._resume.match import Match, Stored
+from tfadam._resume.words import Vocabulary
 from tfadam.checkpoint._read import Contents, StoredAdam
 
 
@@ -24,6 +24,7 @@ def offered_by(contents: Contents) -> Stored:
         layers=stored.layers_in(contents),
         shapes={key: tensor.shape for key, tensor in contents.source.tensors.items()},
         may_flatten_channels_first=keras_graph.may_flatten_channels_first(contents.source.config),
+        partitioned=contents.findings.partitioned,
     )
 
 
@@ -33,12 +34,17 @@ def misfit_error(contents: Contents, problems: Sequence[str]) -> ValueError:
 
 
 def resolve(
-    contents: Contents, chosen: StoredAdam | None, model: Model, names: Names | None, layouts: Layouts | None
+    contents: Contents,
+    chosen: StoredAdam | None,
+    model: Model,
+    names: Names | None,
+    layouts: Layouts | None,
+    forget_bias: float | None = None,
 ) -> Resolved:
     offered = offered_by(contents)
 
     def attempt(layers: Sequence[Layer]) -> Match:
-        corrections = given.read(names, layouts, offered.layers, offered.shapes, model)
+        corrections = given.read(names, layouts, offered.layers, offered.shapes, model, forget_bias)
         return match.automatic(offered._replace(layers=layers), model, corrections)
 
     found = attempt(offered.layers)
@@ -86,7 +92,7 @@ def _match_one_network(
     if len({frozenset(link.key for link in found.links) for found in fitting.values()}) > 1:
         entries = [f"names={{{found.links[0].key!r}: {found.links[0].name!r}}}" for found in fitting.values()]
         problem = f"it is ambiguous which of the file's networks this model is. Pass {' or '.join(entries)}"
-        return Match([], [], [], [problem])
+        return Match([], [], [], [problem], set())
     if fitting:
         return next(iter(fitting.values()))
     return min(attempts.values(), key=lambda found: (-len(found.links), len("".join(found.problems))), default=None)

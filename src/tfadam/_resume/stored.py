@@ -1,17 +1,18 @@
 """The layers of a checkpoint, from the way that its format names variables."""
 
+import itertools
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
+from tfadam._resume import keras_graph, order, variables
+from tfadam._resume.layers import Layer
+from tfadam._resume.order import Assumed, Position
+from tfadam._resume.variables import Place, Variable
 from tfadam._state import Shape
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
 from tfadam.checkpoint._formats.source import Naming, Source
-from tfadam.checkpoint._matching import keras_graph, order, variables
-from tfadam.checkpoint._matching.layers import Layer
-from tfadam.checkpoint._matching.order import Assumed, Position
-from tfadam.checkpoint._matching.variables import Place, Variable
 from tfadam.checkpoint._pairing import keras_h5, keras_layers, objects
 from tfadam.checkpoint._read import Contents
 
@@ -25,6 +26,10 @@ _DETOURS = re.compile(
 
 
 def layers_in(contents: Contents) -> list[Layer]:
+    return variables.layers_of(variables_in(contents))
+
+
+def variables_in(contents: Contents) -> list[Variable]:
     source, findings = contents.source, contents.findings
     trained = {variable for found in findings.optimizers for variable in found.slots}
     shapes = {
@@ -41,7 +46,7 @@ def layers_in(contents: Contents) -> list[Layer]:
         found = _of_numbered_vars(source, shapes)
     else:
         found = (_by_name(key, shape) for key, shape in shapes.items())
-    return variables.layers_of(found)
+    return list(found)
 
 
 def _by_name(key: str, shape: Shape) -> Variable:
@@ -122,7 +127,7 @@ def _roles_by_shape(place: Place, shapes: Sequence[Shape]) -> Sequence[str]:
         roles = [*scale_and_offset, "moving_mean", "moving_variance"]
         return roles if len(roles) == len(shapes) else []
     if place.class_name.lower() == "normalization":
-        return []
+        return ["mean", "variance"] if len(shapes) == 2 else []
     if place.mentions("norm") or (ranks == [1, 1] and shapes[0] == shapes[1]):
         return scale_and_offset[: len(shapes)] if len(shapes) <= len(scale_and_offset) else []
     if ranks[:2] == [2, 2] and len(shapes) <= 3 and shapes[0][1] == shapes[1][1] and place.path[-1:] != ("attention",):
@@ -138,6 +143,8 @@ def _roles_by_shape(place: Place, shapes: Sequence[Shape]) -> Sequence[str]:
 def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
     graph = objects.graph_of(source)
     paths = _attribute_paths(graph)
+    holders = {key: _keras_layers_on(path, graph, source) for key, path in paths.items()}
+    configured = set(keras_graph.all_names(source.config))
     for key, shape in shapes.items():
         *scopes, own_name = graph.full_names.get(key, "").split("/")
         if key in paths:
@@ -146,11 +153,22 @@ def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Va
             place = place._replace(
                 class_name=scopes[-1] if scopes and re.match(r".*conv\dd|embedding", scopes[-1]) else ""
             )
+            if holders[key]:
+                names = tuple(_json.as_text(layer.get("name")) for layer in holders[key])
+                depth = max((depth for depth in range(len(names) + 1) if names[:depth] in configured), default=0)
+                config = keras_graph.innermost_config(holders[key][-1])
+                place = place._replace(graph_name=names[:depth] or names[-1:], config=config)
             yield Variable(key, own_name if leaf.isdecimal() else leaf.strip("_"), shape, place)
         else:  # Keras 3 can store a weight in its optimizer's list, and nowhere else
             yield Variable(
                 key, own_name, shape, Place(tuple(scopes) or (key,), positions=(order.from_names(scopes, Assumed),))
             )
+
+
+def _keras_layers_on(path: Sequence[str], graph: ObjectGraph, source: Source) -> list[_json.Object]:
+    """Returns the layers of a SavedModel that hold a variable, from the outermost in."""
+    nodes = itertools.accumulate(path, lambda node, attribute: graph.children[node][attribute], initial=ROOT)
+    return [source.keras_nodes[node] for node in nodes if node in source.keras_nodes]
 
 
 def _attribute_paths(graph: ObjectGraph) -> dict[str, tuple[str, ...]]:

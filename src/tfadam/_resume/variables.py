@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from tfadam._resume import layouts, order
+from tfadam._resume.layers import LOOSE, RECURRENT_KIND_BY_GATES, Kind, Layer, Part
+from tfadam._resume.order import Position
 from tfadam._state import Shape
-from tfadam.checkpoint._matching import layouts, order
-from tfadam.checkpoint._matching.layers import LOOSE, RECURRENT_KIND_BY_GATES, Kind, Layer, Part
-from tfadam.checkpoint._matching.order import Position
 
 _ROLES = {
     "kernel": "kernel", "weights": "kernel", "weight": "kernel", "W": "kernel", "w": "kernel", "Matrix": "kernel",
@@ -23,7 +23,17 @@ _ROLES = {
     "embeddings": "embeddings", "embedding": "embeddings", "embedding_weights": "embeddings",
     "output_weights": "transposed_kernel", "output_bias": "bias",  # BERT's heads
 }  # fmt: skip
-_TRAITS = ("epsilon", "momentum", "activation", "recurrent_activation", "reset_after", "strides", "dilation_rate")
+_TRAITS = (
+    "epsilon",
+    "momentum",
+    "activation",
+    "recurrent_activation",
+    "reset_after",
+    "strides",
+    "dilation_rate",
+    "trainable",
+    "mask_zero",
+)
 _TF1_GATE_ORDER = (0, 2, 1, 3)  # from i, j, f, o to Keras's i, f, c, o
 
 
@@ -55,6 +65,10 @@ class Variable(NamedTuple):
     leaf: str  # its name within its layer
     shape: Shape
     place: Place
+
+
+def role_of(variable: Variable) -> str:
+    return _ROLES.get(variable.leaf, variable.leaf)
 
 
 def layers_of(variables: Iterable[Variable]) -> list[Layer]:
@@ -214,6 +228,7 @@ def as_fused_cell(dense: Layer, gates: int) -> Layer | None:
         positions=dense.positions,
         forget_bias=1.0 if gates == 4 and "cudnn_compatible" not in dense.name else 0.0,
     )
+    cell.traits["forget_bias_is_assumed"] = bool(cell.forget_bias)
     if "bias" in dense.parts:
         cell.parts["bias"] = [Part(dense.parts["bias"][0].name, reordered)]
     return cell

@@ -1,9 +1,9 @@
 """The sentences that tell why a model does not match, each with the entry of `names` that would settle it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from tfadam.checkpoint._matching.layers import Layer, Model
-from tfadam.checkpoint._matching.pairs import Rivals
+from tfadam._resume.layers import Layer, Model
+from tfadam._resume.pairs import Rivals
 
 _MOST_SHOWN = 40
 
@@ -28,6 +28,14 @@ def ambiguity(rivals: Rivals, model: Model) -> str:
     return (
         f"it is ambiguous which of the stored {_summaries(rivals.stored)} is which of the model's "
         f"{_summaries(rivals.in_model)}. {model.how_to_tell_order}Check this pairing, and pass {_entries(rivals)}"
+    )
+
+
+def assumed_order(partners: Mapping[Layer, Layer], model: Model) -> str:
+    pairs = _shown(f"{stored.name!r} with {in_model.name!r}" for stored, in_model in partners.items())
+    return (
+        f"Only the order in which they were made pairs {pairs}. {model.how_to_tell_order}"
+        "Check these, and pass names for any that differ."
     )
 
 

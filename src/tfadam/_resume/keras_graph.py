@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 
+from tfadam._resume import order
+from tfadam._resume.order import Assumed, Position
+from tfadam._resume.variables import Place
 from tfadam.checkpoint import _json
-from tfadam.checkpoint._matching import order
-from tfadam.checkpoint._matching.order import Assumed, Position
-from tfadam.checkpoint._matching.variables import Place
 from tfadam.checkpoint._pairing import keras_layers
 
 # For any other layer, such as Add or Attention, a faithful port may have the inputs in another order.
@@ -102,7 +102,7 @@ def _places_in(model: _json.Object, around: Place, with_weights: Container[Graph
             follows=follows,
             graph_name=graph_name,
             class_name=_json.as_text(layer["class_name"]),
-            config=_innermost_config(layer),
+            config=innermost_config(layer),
             follows_flatten=follows_flatten or starts_inner_model,
         )
         yield place
@@ -113,11 +113,11 @@ def _ranks(names: Sequence[str]) -> dict[str, int]:
     return {name: rank for rank, name in enumerate(names)}
 
 
-def _innermost_config(layer: _json.Object) -> _json.Object:
+def innermost_config(layer: _json.Object) -> _json.Object:
     """Bidirectional, TimeDistributed and RNN keep that of the layer which they wrap."""
     config = _config_of(layer)
     wrapped = _json.as_object(config.get("layer") or config.get("cell"))
-    return config | _innermost_config(wrapped) if wrapped else config
+    return config | innermost_config(wrapped) if wrapped else config
 
 
 def place_within(outer: Place, names: Sequence[str]) -> Place:

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tfadam._messages import listed
+from tfadam._resume import corrections as given
+from tfadam._resume import layouts, links, pairs, problems, variables
+from tfadam._resume.corrections import Corrections
+from tfadam._resume.layers import LOOSE, Constant, Kind, Layer, Model
+from tfadam._resume.links import Link, Links
+from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._resume.pairs import Rivals
+from tfadam._resume.words import Vocabulary
 from tfadam._state import Shape
-from tfadam.checkpoint._matching import corrections as given
-from tfadam.checkpoint._matching import links, pairs, problems, variables
-from tfadam.checkpoint._matching.corrections import Corrections
-from tfadam.checkpoint._matching.layers import LOOSE, Constant, Kind, Layer, Model
-from tfadam.checkpoint._matching.links import Link, Links
-from tfadam.checkpoint._matching.pairs import Rivals
-from tfadam.checkpoint._matching.words import Vocabulary
+from tfadam.checkpoint._pairing.found import Partitions
 
 _RECURRENT = (Kind.LSTM, Kind.GRU, Kind.RNN)
 
@@ -24,13 +26,15 @@ class Stored(NamedTuple):
     layers: Sequence[Layer]
     shapes: Mapping[str, Shape]  # of every tensor, also those in no layer
     may_flatten_channels_first: bool = False
+    partitioned: Mapping[str, Partitions] = {}
 
 
 class Match(NamedTuple):
     links: list[Link]
     constants: list[Constant]
-    remarks: list[str]  # sentences for a warning
+    open_points: list[OpenPoint]
     problems: list[str]  # if there are any, the links are incomplete
+    flagged_frozen: set[str]  # the names of the weights whose stored layer is not trainable
 
 
 def automatic(stored: Stored, model: Model, corrections: Corrections) -> Match:
@@ -68,7 +72,10 @@ def automatic(stored: Stored, model: Model, corrections: Corrections) -> Match:
         made.refusals.append(problems.ambiguity(rivals, model))
         unresolved.update(rivals.stored, rivals.in_model)
     if assumed := by_layers.by_assumed_order + by_tensors.by_assumed_order:
-        made.remarks.append(f"The layers {listed(layer.name for layer in assumed)} are paired by an assumed order.")
+        partners = by_layers.partners | by_tensors.partners
+        made.open_points.append(
+            OpenPoint(Word.ORDER, problems.assumed_order({each: partners[each] for each in assumed}, model))
+        )
     explained = {name for layer in (*unresolved, *made.refused) for name in layer.tensor_names()}
     left_over = _left_over(Rivals(list(layers), model.layers), made, corrections, explained)
     _link_by_given_layouts(left_over, made, stored, model, corrections)
@@ -110,7 +117,12 @@ def _as_the_model_has_them(stored: Sequence[Layer], model: Model, corrections: C
             return depthwise if (depthwise.signature, channels) in wanted_groups else layer
         return layer
 
-    return list(map(reread, stored))
+    def with_given_forget_bias(layer: Layer) -> Layer:
+        if corrections.forget_bias is None or not layer.traits.get("forget_bias_is_assumed"):
+            return layer
+        return dataclasses.replace(layer, forget_bias=corrections.forget_bias, traits={})
+
+    return [with_given_forget_bias(reread(layer)) for layer in stored]
 
 
 def _given_partners(stored: Sequence[Layer], model: Model, corrections: Corrections) -> dict[Layer, Layer]:
@@ -257,8 +269,25 @@ def _link_by_given_layouts(
     left_over.in_model[:] = rest.in_model
 
 
+def _in_order_of_ids(link: Link, stored: Stored, corrections: Corrections, problems: list[str]) -> Link:
+    """TensorFlow 1 deals the ids of a partitioned table out to its parts in turn, unless it is told otherwise."""
+    partitions = stored.partitioned.get(link.key)
+    strategy = corrections.strategies.get(link.key) or corrections.strategies.get(link.name)
+    if partitions is None:
+        return link
+    has_given_layout = link.key in corrections.layouts or link.name in corrections.layouts
+    strategy = strategy or ("div" if has_given_layout else partitions.strategy)
+    if strategy is None and link.role in ("embeddings", LOOSE) and len(stored.shapes[link.key]) > 1:
+        problems.append(
+            f"{link.key!r} is partitioned, and the file does not tell the partition_strategy of its lookup. It is "
+            f'"mod" by default in tf.nn.embedding_lookup, and "div" in feature columns. Give it that word in layouts'
+        )
+    return link._replace(layout=layouts.dealt_rows(partitions.rows).then(link.layout)) if strategy == "mod" else link
+
+
 def _finished(made: Links, stored: Stored, model: Model, corrections: Corrections) -> Match:
     found = [*corrections.problems, *made.refusals]
+    made.links = [_in_order_of_ids(link, stored, corrections, found) for link in made.links]
     for link in made.links:
         if link.reorders_features and stored.may_flatten_channels_first:
             link = link._replace(doubt="the stored model moves its channels, so its features may be in either order")
@@ -273,4 +302,4 @@ def _finished(made: Links, stored: Stored, model: Model, corrections: Correction
         found.append(f"layouts has {listed(unused)}, which is not among the tensors that are copied")
     order_in_model = {name: number for number, name in enumerate(model.shapes)}
     made.links.sort(key=lambda link: order_in_model[link.name])
-    return Match(made.links, made.constants, list(dict.fromkeys(made.remarks)), found)
+    return Match(made.links, made.constants, made.open_points, found, made.flagged_frozen)

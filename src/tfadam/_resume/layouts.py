@@ -7,7 +7,7 @@ import numpy as np
 
 from tfadam._state import Array, Shape
 
-GivenLayout: TypeAlias = Sequence[int] | Callable[[Array], Array] | None  # as users write one
+GivenLayout: TypeAlias = Sequence[int] | Callable[[Array], Array] | str | None  # as users write one
 Index: TypeAlias = tuple[slice | Array, ...]
 
 
@@ -64,7 +64,16 @@ def positions_when_channels_first(channels: int, places: int) -> Array:
     return np.arange(channels * places).reshape(channels, places).T.ravel()
 
 
+def dealt_rows(part_rows: Sequence[int]) -> Layout:
+    """From the joined parts of a table that is looked up by "mod" to its rows in the order of their ids."""
+    position_in_part, part = np.divmod(np.arange(sum(part_rows)), len(part_rows))
+    first_rows = np.cumsum([0, *part_rows])
+    return Layout('rows by "mod"', lambda table: table[first_rows[part] + position_in_part])
+
+
 def from_user(given: GivenLayout) -> Layout:
+    if isinstance(given, str):
+        raise ValueError(f'layouts has {given!r}, but the only words that it takes are "mod" and "div".')
     if given is None:
         return AS_IS
     if callable(given):

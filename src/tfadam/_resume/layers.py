@@ -1,13 +1,19 @@
 """A checkpoint or a model as a list of layers, each in Keras's terms whatever its own layout."""
 
 import enum
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from tfadam._resume.layouts import AS_IS, Index, Layout
+from tfadam._resume.open_points import OpenPoint
+from tfadam._resume.order import Position
+from tfadam._settings import Settings
 from tfadam._state import Array, Shape
-from tfadam.checkpoint._matching.layouts import AS_IS, Index, Layout
-from tfadam.checkpoint._matching.order import Position
+from tfadam.checkpoint._pairing.found import Constraint, Penalty
+
+if TYPE_CHECKING:
+    from tfadam._resume.clipping import Share
 
 LOOSE = ""  # the role of a tensor that belongs to no known kind of layer
 STATISTICS = ("moving_mean", "moving_variance")
@@ -84,10 +90,31 @@ class Layer:
         return f"{self.name!r} ({self.kind.value}, {', '.join(map(str, self.shapes.values()))})"
 
 
+class Host:
+    """What differs between the frameworks that a run can go on in."""
+
+    is_keras = False
+
+    def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
+        """Returns the code that gives these weights a regularizer."""
+        raise NotImplementedError
+
+    def can_clip(self, shares: Sequence["Share"]) -> bool:
+        """Whether the optimizer can apply `clipnorm` to a parameter that consists of these."""
+        return False
+
+    def further_points(self, settings: Settings) -> Iterable[OpenPoint]:
+        return ()
+
+
 class Model(NamedTuple):
     """What a front end tells of the model."""
 
     layers: list[Layer]
     shapes: Mapping[str, Shape]  # of everything that can be filled, by name; what is in no layer is optional
     aliases: Mapping[str, str]  # other names that users may give, such as those of tied weights
+    host: Host
     how_to_tell_order: str = ""  # a sentence for the error, where the order is unknown
+    untrainable: Collection[str] = ()
+    penalties: Sequence[Penalty] = ()  # its own, each on a weight's name or on a layer's activity
+    constraints: Sequence[Constraint] = ()

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tfadam.checkpoint._matching import order
-from tfadam.checkpoint._matching.layers import Layer
-from tfadam.checkpoint._matching.words import Vocabulary
+from tfadam._resume import order
+from tfadam._resume.layers import Layer
+from tfadam._resume.words import Vocabulary
 
 
 class Rivals(NamedTuple):

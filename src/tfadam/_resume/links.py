@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfadam._resume import layouts
+from tfadam._resume.layers import LOOSE, STATISTICS, Constant, Kind, Layer, Part
+from tfadam._resume.layouts import Index, Layout
+from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._state import Array, Shape
-from tfadam.checkpoint._matching import layouts
-from tfadam.checkpoint._matching.layers import LOOSE, Constant, Kind, Layer, Part
-from tfadam.checkpoint._matching.layouts import Index, Layout
 
 _NEUTRAL_VALUES = {"gamma": 1.0, "beta": 0.0}
 _MUST_AGREE = ("heads", "is_transposed", "recurrent_activation")
@@ -36,7 +37,8 @@ class Links:
     constants: list[Constant] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     refused: list[Layer] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
+    open_points: list[OpenPoint] = field(default_factory=list)
+    flagged_frozen: set[str] = field(default_factory=set)
 
 
 def shape_at(shape: Shape, where: Index) -> Shape:
@@ -52,7 +54,10 @@ def connect(
         into.refusals.append(f"{subject}: {refusal}.")
         into.refused += [stored, in_model]
         return
-    into.remarks += _differences(stored, in_model)
+    into.open_points += _differences(stored, in_model)
+    if stored.traits.get("trainable") is False:
+        weights = [parts for role, parts in in_model.parts.items() if role not in STATISTICS]
+        into.flagged_frozen.update(part.name for parts in weights for part in parts)
     if stored.kind is Kind.TENSOR:  # whatever their roles, each has just one
         roles = dict(zip(in_model.parts, stored.parts))
     else:
@@ -76,8 +81,9 @@ def connect(
             into.links.append(link)
     if in_model.second_bias:  # training both of torch's biases would double the bias's step
         into.constants.append(Constant(in_model.second_bias, _forget_gate(stored)))
-    if stored.forget_bias:
-        into.remarks.append(f"The forget_bias of {stored.name!r} is not stored, and is assumed to be 1.")
+    if stored.traits.get("forget_bias_is_assumed"):
+        text = "A TensorFlow 1 LSTM cell does not store its forget_bias, so it is taken to be 1. Pass forget_bias."
+        into.open_points.append(OpenPoint(Word.ASSUMED, text))
 
 
 def _layout(source: Part, source_shape: Shape, keras_shape: Shape, target: Part, target_shape: Shape) -> Layout:
@@ -136,8 +142,8 @@ def _disagree(stored: Layer, in_model: Layer, trait: str) -> bool:
     return type(theirs) is type(ours) and isinstance(theirs, (str, int)) and theirs != ours
 
 
-def _differences(stored: Layer, in_model: Layer) -> list[str]:
-    sentences = []
+def _differences(stored: Layer, in_model: Layer) -> list[OpenPoint]:
+    points = []
     for trait in _SHOULD_AGREE:
         if not _disagree(stored, in_model, trait):
             continue
@@ -145,7 +151,11 @@ def _differences(stored: Layer, in_model: Layer) -> list[str]:
         if trait == "momentum" and in_model.traits.get("counts_momentum_from_the_batch"):
             assert isinstance(theirs, float) and isinstance(ours, float)
             theirs, ours = round(1 - theirs, 9), round(1 - ours, 9)  # in the model's own terms
-        sentences.append(f"{in_model.name!r} has {trait} {ours}, but the run had {theirs}.")
-    if in_model.traits.get("padding_idx") is not None:
-        sentences.append(f"{in_model.name!r} has a padding_idx, whose row gets no gradient as it does in TensorFlow.")
-    return sentences
+        word = Word.LAYERS if trait == "momentum" else Word.OUTPUTS
+        points.append(OpenPoint(word, f"{in_model.name!r} has {trait} {ours}, but the run had {theirs}."))
+    if in_model.traits.get("padding_idx") is not None and not stored.traits.get("mask_zero"):
+        text = (
+            f"{in_model.name!r} has a padding_idx, whose row gets no gradient. In TensorFlow it does, so leave it out."
+        )
+        points.append(OpenPoint(Word.LAYERS, text))
+    return points

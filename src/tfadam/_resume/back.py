@@ -1,0 +1,150 @@
+"""A match run backwards: a model and its optimizer as a TensorFlow checkpoint."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tfadam import _state
+from tfadam._clock import Clock
+from tfadam._messages import listed
+from tfadam._resume import differences, open_points, settings, table
+from tfadam._resume.links import Link
+from tfadam._resume.match import Match
+from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._settings import Settings, is_plain_number
+from tfadam._state import Array
+from tfadam.checkpoint import _destination, _formats, _output, _read, _stored, _write
+from tfadam.checkpoint._formats.source import Draft, Naming
+from tfadam.checkpoint._pairing.found import Topic
+from tfadam.checkpoint._read import Contents, StoredAdam
+from tfadam.checkpoint._stored import Stored, Tensors
+
+
+class Trained(NamedTuple):
+    """What a front end tells of its run. The functions take a parameter's name."""
+
+    weight: Callable[[str], Array]
+    moments: Mapping[str, Callable[[str], Array]]  # by slot
+    has_moments: set[str]
+    clock: Clock
+    groups: list[Settings]
+
+
+def check_format(like: Contents) -> None:
+    if not (like.findings.name_based or like.source.naming is Naming.OBJECT_GRAPH):
+        raise ValueError(
+            f"{like.source.path} is a {like.source.format} file, which save does not write. It takes a name-based "
+            "or object-based bundle as like: write one with tf.train.Checkpoint or a Saver."
+        )
+
+
+def write(
+    destination: str | os.PathLike[str],
+    like: Contents,
+    state: StoredAdam | None,
+    found: Match,
+    ours: Trained,
+    accepted: frozenset[Word],
+    force: bool,
+) -> None:
+    """Writes the checkpoint, unless a point is open. Each tensor is made only as it is written."""
+    prefix = _destination.parse(destination)
+    stored = like.source.tensors
+    links_by_key = defaultdict(list)
+    for link in found.links:
+        links_by_key[link.key].append(link)
+
+    def backwards(key: str, parameter: Callable[[str], Array]) -> Stored:
+        compute = functools.partial(table.backwards, links_by_key[key], stored[key].shape, parameter)
+        return _stored.computed(stored[key].dtype, stored[key].shape, compute)
+
+    tensors = dict(stored) | {key: backwards(key, ours.weight) for key in links_by_key}
+    moved = [key for key, links in links_by_key.items() if _has_moments(links, ours)]
+    origin = _read.origin_of(state)
+    keys = [key for key in links_by_key if key in state.m] if state and state.m else moved
+    slots = {slot: Tensors({key: backwards(key, moment) for key in keys}) for slot, moment in ours.moments.items()}
+    new_state = _state.state_from(slots, ours.clock, ours.groups[0].variant)
+
+    if origin is not None and state is not None and (state.m or like.findings.name_based):
+        _write.add_under_stored_names(tensors, new_state, origin)
+    elif like.findings.name_based:
+        _write.add_under_default_names(tensors, new_state)
+    else:
+        keys = []
+
+    points = [point for point in found.open_points if point.word in (Word.ORDER, Word.OUTPUTS)]
+    if lost := [key for key in moved if key not in keys]:
+        points.append(
+            OpenPoint(Word.OPTIMIZER, f"The moments of {listed(lost, 4)} would be lost: like has no slots for them.")
+        )
+    points += _stale_averages(like, state, found, ours)
+    points += _advance_global_step(tensors, like, state, ours)
+    if state is not None:
+        written = _write_settings(tensors, state, ours)
+        points += differences.between(state, ours.groups, ours.clock.step, written)
+    elif keys and ours.groups[0].variant != "tf1":
+        text = f"The optimizer has variant={ours.groups[0].variant!r}, but its state would be written as that of 'tf1'."
+        points.append(OpenPoint(Word.SETTINGS, text))
+    open_points.check(
+        points, accepted, f"TensorFlow may not go on from {prefix} as this run would. Nothing was written."
+    )
+    draft = Draft(tensors, graph_file=like.source.meta_file)
+    _output.write(prefix, _formats.BUNDLE, draft, force=force, becomes_latest=True, protected=like.source)
+
+
+def _has_moments(links: list[Link], ours: Trained) -> bool:
+    return any(link.name in ours.has_moments for link in links)
+
+
+def _stale_averages(like: Contents, state: StoredAdam | None, found: Match, ours: Trained) -> Iterator[OpenPoint]:
+    if state is not None and ours.clock.step is not None and ours.clock.step == state.step:
+        return
+    unsupported = _read.found_of(state).unsupported if state else {}
+    if Topic.AVERAGES in unsupported or any(link.key in like.findings.averages for link in found.links):
+        yield OpenPoint(
+            Word.AVERAGES,
+            "The moving averages in like have not followed the training, and would be copied as they are. "
+            "Whatever puts them in place of the weights, as Keras's fit does, would undo it.",
+        )
+    if Topic.ACCUMULATION in unsupported:
+        yield OpenPoint(
+            Word.AVERAGES, "The run accumulates gradients, and its counter of batches would be set to the steps."
+        )
+
+
+def _write_settings(tensors: dict[str, Stored], state: StoredAdam, ours: Trained) -> list[str]:
+    """Writes each setting that `like` keeps in a variable, if the optimizer has one number for it. Returns those."""
+    written = []
+    for name, key in _read.found_of(state).setting_keys.items():
+        values = [getattr(group, name) for group in ours.groups if name != "weight_decay" or group.decays] or [0.0]
+        are_numbers = all(is_plain_number(value) or hasattr(value, "device") for value in values)
+        if are_numbers and len(set(map(float, values))) == 1 and not callable(state.settings.get(name)):
+            tensors[key] = _stored.cast(_stored.in_memory(np.float64(float(values[0]))), tensors[key].dtype)
+            written.append(name)
+    return written
+
+
+def _advance_global_step(
+    tensors: dict[str, Stored], like: Contents, state: StoredAdam | None, ours: Trained
+) -> list[OpenPoint]:
+    """Adds the steps taken since. It need not be Adam's own count: two optimizers may both advance it."""
+    source = like.source
+    own_counter = _read.found_of(state).counter if state else None
+    keys = [key for key in like.weights if settings.is_global_step(key, source.tensors[key]) and key != own_counter]
+    if not keys:
+        return []
+    before: int | None = 0
+    if state is not None:
+        before = settings.count_of(like, settings.with_given_betas(state, ours.groups[0]._asdict()), given={})
+    if before is None or ours.clock.step is None or ours.clock.step < before:
+        return [
+            OpenPoint(Word.ASSUMED, f"The steps taken since like cannot be told, so {listed(keys)} stays as it was.")
+        ]
+    for key in keys:
+        advanced = source.count(key) + ours.clock.step - before
+        tensors[key] = _stored.in_memory(np.array(advanced, source.tensors[key].dtype))
+    return []

@@ -1,0 +1,219 @@
+"""A run that is ready to continue: its links, its clock, its settings, and its open points."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from tfadam import _state
+from tfadam._clock import Clock
+from tfadam._messages import listed
+from tfadam._resume import clipping, open_points, owner, penalties, table, training
+from tfadam._resume import settings as run_settings
+from tfadam._resume.clipping import Share
+from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.layers import STATISTICS, Model
+from tfadam._resume.links import Link
+from tfadam._resume.match import Match
+from tfadam._resume.open_points import Accept, OpenPoint, Word
+from tfadam._resume.settings import EXCLUSIONS
+from tfadam._resume.table import Table
+from tfadam._settings import Settings
+from tfadam._state import AdamState, Array
+from tfadam.checkpoint import _read, _stored
+from tfadam.checkpoint._pairing.found import Found
+from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam
+from tfadam.checkpoint._stored import Tensors
+
+Path: TypeAlias = str | os.PathLike[str] | Checkpoint | StoredAdam
+
+_NOT_DECAYED_IN_BERT = re.compile("LayerNorm|layer_norm|bias")
+
+
+class Run(NamedTuple):
+    contents: Contents
+    match: Match
+    state: StoredAdam | None  # None if Adam starts afresh
+    clock: Clock
+    settings: dict[str, Any]  # keywords of `tfadam.Adam`, and any others that the caller gave
+    frozen: set[str]  # names in the model, as are the next
+    not_decayed: set[str]
+    open_points: list[OpenPoint]
+    accepted: frozenset[Word]
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        return Tensors(self.contents.source.tensors)
+
+    @property
+    def found(self) -> Found | None:
+        return _read.found_of(self.state) if self.state else None
+
+    def moments(self) -> dict[str, Mapping[str, Array]]:
+        """Returns them by slot. AMSGrad that is switched on midway starts from v."""
+        if self.state is None:
+            return {}
+        stored = {"vhat": self.state.v} | _state.slots_of(self.state)
+        return {slot: stored[slot] for slot in _state.slot_names(bool(self.settings.get("amsgrad")))}
+
+    def trained_links(self) -> dict[str, list[Link]]:
+        """Returns, by name in the model, the links whose stored tensor has moments."""
+        return table.by_name([link for link in self.match.links if self.state and link.key in self.state.m])
+
+    def clipnorm_shares(self) -> dict[str, list[Share]]:
+        return clipping.shares(self.match.links) if self.settings.get("clipnorm") is not None else {}
+
+    def table(self) -> Table:
+        return Table(self.match, [point for point in self.open_points if point.word not in self.accepted])
+
+    def check(self) -> None:
+        """Raises unless the run can go on as it would have. After this, only a failing disk can stop the copy."""
+        check_open_points(self.contents, self.open_points, self.accepted)
+        verify(self.contents, self.match, self.state)
+
+
+def check_open_points(contents: Contents, points: list[OpenPoint], accepted: frozenset[Word]) -> None:
+    heading = f"The run from {contents.source.path} may not continue as it would have. Nothing was changed."
+    open_points.check(points, accepted, heading)
+
+
+def open_run(path: Path) -> tuple[Contents, StoredAdam | None]:
+    """Returns the checkpoint, and the optimizer in it if the caller chose one."""
+    if isinstance(path, StoredAdam) and (origin := _read.origin_of(path)):
+        return _read.contents_from(origin.source, origin.findings), path
+    if isinstance(path, Checkpoint):
+        return _read.contents_of(path), None
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"the path is a {type(path).__name__}. Give a path, or what tfadam.checkpoint.read returns.")
+    return _read.contents_of(_read.read(path)), None
+
+
+def prepare(
+    path: Path, model: Model, accept: Accept, names: Names | None, layouts: Layouts | None, keywords: Mapping[str, Any]
+) -> Run:
+    """Works out all that `resume` will do, and changes nothing. It raises if there is no pairing."""
+    accepted = open_points.accepted_words(accept)
+    given = run_settings.in_our_spelling(keywords)
+    contents, chosen = open_run(path)
+    found, state = owner.resolve(contents, chosen, model, names, layouts, given.pop("forget_bias", None))
+    state = state and run_settings.with_given_betas(state, given)
+    settings = run_settings.merged(contents, state, given)
+    not_decayed = _not_decayed(contents, settings, given, found, model)
+    checked = run_settings.checked(settings)
+    frozen = untrained(contents, found, state)
+
+    missing = list(run_settings.missing(contents, state, given, checked))
+    points = [*missing, *found.open_points, *points_of_training(contents, found, state, model, frozen, checked, given)]
+    clock = Clock(0, None, None)
+    if state is not None:
+        points += run_settings.assumed(contents, state, given, checked)
+        if not missing:
+            clock = run_settings.clock(state, run_settings.count_of(contents, state, given), checked)
+    return Run(contents, found, state, clock, settings, frozen, not_decayed, points, accepted)
+
+
+def points_of_training(
+    contents: Contents,
+    found: Match,
+    state: StoredAdam | None,
+    model: Model,
+    frozen: set[str],
+    settings: Settings,
+    given: Mapping[str, Any],
+) -> Iterator[OpenPoint]:
+    """Yields the ways in which the model would train otherwise than the run, whatever its settings."""
+    yield from training.of_the_file(contents)
+    yield from training.of_other_optimizers(contents, found, state)
+    yield from penalties.open_points(contents, found, model, frozen)
+    if settings.clipnorm is not None:
+        shares = clipping.shares(found.links)
+        if unsupported := [name for name, own in shares.items() if not model.host.can_clip(own)]:
+            yield OpenPoint(
+                Word.GRADIENTS,
+                f"clipnorm limited each of the run's variables, which {listed(unsupported, 4)} join or split. "
+                "Here each of those is limited on its own.",
+            )
+    if state is None:
+        return
+    reproduced = training.reproduced_by_keras(state, given) if model.host.is_keras else []
+    yield from training.of_the_optimizer(state, reproduced)
+    yield from training.of_embeddings(model, found, state, settings)
+    trained = dict.fromkeys(link.name for link in found.links if link.key in state.m)
+    yield from training.of_frozen_layers(model, trained, frozen - {each.name for each in found.constants}, settings)
+    yield from model.host.further_points(settings)
+
+
+def _not_decayed(
+    contents: Contents, settings: dict[str, Any], given: Mapping[str, Any], found: Match, model: Model
+) -> set[str]:
+    """Takes the exclusions out of the settings. They may be stored keys or names in the model."""
+    exclusions = settings.pop(EXCLUSIONS, None)
+    if (
+        exclusions is None
+        and settings.get("variant") == "bert"
+        and settings.get("weight_decay")
+        and "mask" not in given
+    ):
+        return {link.name for link in found.links if _NOT_DECAYED_IN_BERT.search(link.key)}
+    entries = {exclusions} if isinstance(exclusions, str) else set(exclusions or ())
+    names = {model.aliases.get(entry, entry) for entry in entries} & model.shapes.keys()
+    keys = {link.key for link in found.links}
+    unknown = [entry for entry in entries if entry not in keys and model.aliases.get(entry, entry) not in names]
+    if unknown and EXCLUSIONS in given:
+        raise ValueError(
+            f"{EXCLUSIONS} has {listed(unknown)}, but takes whole names, such as {next(iter(model.shapes))!r}."
+        )
+    for name, links in table.by_name(found.links).items():
+        are_excluded = {link.key in entries for link in links}
+        if len(are_excluded) > 1 and name not in names:
+            problem = f"only some of {listed(link.key for link in links)} decay, but {name!r} holds them all"
+            raise owner.misfit_error(contents, [problem])
+    return names | {link.name for link in found.links if link.key in entries}
+
+
+def untrained(contents: Contents, found: Match, state: StoredAdam | None) -> set[str]:
+    """Returns the names of the weights that the run did not train."""
+    frozen = {constant.name for constant in found.constants}
+    if state is None or not state.m:
+        return frozen | found.flagged_frozen
+    trained = state.m.keys() | training.trained_otherwise(contents, found).keys()
+    for name, links in table.by_name(found.links).items():
+        are_trained = {link.key in trained for link in links}
+        if len(are_trained) > 1 or len({link.key in state.m for link in links}) > 1:
+            problem = f"only some of {listed(link.key for link in links)} were trained, but {name!r} holds them all"
+            raise owner.misfit_error(contents, [problem])
+        if are_trained == {False} and links[0].role not in STATISTICS:
+            frozen.add(name)
+    return frozen
+
+
+@contextlib.contextmanager
+def changing_the_model(contents: Contents) -> Iterator[None]:
+    """Says plainly if the copy is cut short. Its error is no ValueError, which would mean that nothing has changed."""
+    message = (
+        f"Loading {contents.source.path} was cut short, and the model has changed: it holds only a part of the run. "
+        "Load it again before you use it."
+    )
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        raise KeyboardInterrupt(message) from interrupt
+    except Exception as error:
+        raise RuntimeError(f"{message} The cause: {error}") from error
+
+
+def verify(contents: Contents, found: Match, state: AdamState | None) -> None:
+    """Reads every tensor once, so that a damaged one is met before anything has changed."""
+    keys = dict.fromkeys(link.key for link in found.links)
+    tensors = {key: [contents.source.tensors[key]] for key in keys}
+    for moments in _state.slots_of(state).values() if state else ():
+        described = _stored.describe(moments)
+        for key in keys.keys() & described.keys():
+            tensors[key].append(described[key])
+    for key, (weight, *its_moments) in tensors.items():
+        if not weight.is_numeric or any(moment.shape != weight.shape for moment in its_moments):
+            raise owner.misfit_error(contents, [f"{key!r} is not numeric, or its moments have another shape"])
+        for tensor in (weight, *its_moments):
+            for _ in tensor.chunks():
+                pass

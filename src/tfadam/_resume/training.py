@@ -1,0 +1,134 @@
+"""The open points that come from how the run trained: other optimizers, changed gradients, averages, frozen layers."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from tfadam._messages import listed
+from tfadam._resume import table
+from tfadam._resume.layers import STATISTICS, Kind, Model
+from tfadam._resume.match import Match
+from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._settings import CLIP_LIMITS, Settings
+from tfadam.checkpoint import _read
+from tfadam.checkpoint._pairing.found import Topic
+from tfadam.checkpoint._read import Contents, StoredAdam
+
+_AS_PLAIN_ADAM = "tfadam goes on as plain Adam."
+_POINT_OF_TOPIC = {
+    Topic.CLASS: (Word.OPTIMIZER, _AS_PLAIN_ADAM),
+    Topic.WRAPPER: (Word.OPTIMIZER, _AS_PLAIN_ADAM),
+    Topic.OWN_OPTIONS: (Word.OPTIMIZER, _AS_PLAIN_ADAM),
+    Topic.REPEATED: (Word.OPTIMIZER, ""),
+    Topic.GRADIENTS: (Word.GRADIENTS, "Do the same to the gradients before each step."),
+    Topic.AVERAGES: (Word.AVERAGES, "They stay behind. `tfadam convert --ema` writes averages as the weights."),
+    Topic.ACCUMULATION: (Word.AVERAGES, "Average as many in your loop; an unfinished sum stays behind."),
+    Topic.PAIRING: (Word.ORDER, "Then pass what tfadam.checkpoint.read returns."),
+    Topic.OLD_LAYOUT: (Word.ASSUMED, ""),
+}
+
+
+def of_the_optimizer(state: StoredAdam, reproduced: Collection[Topic]) -> Iterator[OpenPoint]:
+    for topic, sentence in _read.found_of(state).unsupported.items():
+        if topic in _POINT_OF_TOPIC and topic not in reproduced:
+            word, remedy = _POINT_OF_TOPIC[topic]
+            yield OpenPoint(word, f"{sentence} {remedy}".strip())
+
+
+def of_the_file(contents: Contents) -> Iterator[OpenPoint]:
+    if contents.findings.is_incomplete and contents.optimizers:
+        yield OpenPoint(
+            Word.ASSUMED,
+            "An earlier tfadam converted this file, and left out any regularizer, constraint or change to the "
+            "gradients, so there are taken to be none. Resume from the original, or convert it again.",
+        )
+
+
+def trained_otherwise(contents: Contents, found: Match) -> dict[str, str]:
+    """Returns, by stored key, what trained a weight of the model apart from any Adam."""
+    findings = contents.findings
+    keys = [link.key for link in found.links if link.role not in STATISTICS]
+    others = {key: findings.trained_otherwise[key] for key in keys if key in findings.trained_otherwise}
+    if findings.other_optimizers and not findings.name_based:  # such a file does not always tell whose they are
+        of_any_adam = {key for each in contents.optimizers for key in each.m}
+        others |= {key: " or ".join(findings.other_optimizers) for key in keys if key not in of_any_adam}
+    return others
+
+
+def of_other_optimizers(contents: Contents, found: Match, state: StoredAdam | None) -> Iterator[OpenPoint]:
+    keys_by_rule = defaultdict(list)
+    for key, rule in trained_otherwise(contents, found).items():
+        keys_by_rule[rule].append(key)
+    for rule, keys in keys_by_rule.items():
+        yield OpenPoint(
+            Word.OPTIMIZER,
+            f"{listed(keys, 4)} had another of the optimizers, {rule}, which tfadam does not reproduce. "
+            "Adam trains them in its place.",
+        )
+    for other in contents.optimizers if state else ():
+        is_another = state is not None and _read.found_of(other).slots is not _read.found_of(state).slots
+        if is_another and (keys := [link.key for link in found.links if link.key in other.m]):
+            yield OpenPoint(
+                Word.OPTIMIZER,
+                f"The run had several optimizers, and {other.name!r} trained {listed(dict.fromkeys(keys), 4)}. "
+                "It stays behind, and what it alone trained is frozen.",
+            )
+
+
+def of_frozen_layers(
+    model: Model, trained: Collection[str], frozen: Collection[str], settings: Settings
+) -> Iterator[OpenPoint]:
+    if idle := [name for name in trained if name in model.untrainable]:
+        yield OpenPoint(
+            Word.LAYERS, f"The run trained {listed(idle, 4)}, which the model does not. Make them trainable."
+        )
+    norms = [
+        layer.name
+        for layer in model.layers
+        if layer.kind is Kind.BATCH_NORM
+        and not layer.traits.get("stops_when_frozen")
+        and (weights := [part.name for role in ("gamma", "beta") for part in layer.parts.get(role, ())])
+        and all(name in frozen for name in weights)
+    ]
+    if norms and settings.variant.startswith("keras"):
+        yield OpenPoint(
+            Word.LAYERS,
+            f"Keras runs a frozen batch norm on its moving statistics, also in training. Keep {listed(norms, 4)} in "
+            "eval(), or on their running averages.",
+        )
+
+
+def of_embeddings(model: Model, found: Match, state: StoredAdam, settings: Settings) -> Iterator[OpenPoint]:
+    """A sparse gradient is more than a way to store one: lazy steps and clipping both see its slices."""
+    keys_by_name = {name: links[0].key for name, links in table.by_name(found.links).items()}
+    dense_tables = {
+        layer.name: key
+        for layer in model.layers
+        if layer.traits.get("sparse") is False and (key := keys_by_name.get(layer.tensor_names()[0])) in state.m
+    }
+    if dense_tables and settings.lazy:
+        yield OpenPoint(
+            None,
+            f"The run was lazy, but {listed(dense_tables, 4)} has dense gradients, which would move every row. "
+            "Build it with sparse=True, or pass lazy=False.",
+        )
+    sparse = _read.found_of(state).sparse_variables
+    clipped = [name for name, key in dense_tables.items() if key in sparse or settings.variant == "keras-legacy"]
+    if clipped and any(getattr(settings, limit) is not None for limit in CLIP_LIMITS):
+        yield OpenPoint(
+            Word.GRADIENTS,
+            f"The run clipped the rows of a sparse gradient before it summed repeated ones. Give {listed(clipped, 4)} "
+            "sparse=True to do the same.",
+        )
+
+
+def reproduced_by_keras(state: StoredAdam, given: Mapping[str, Any]) -> list[Topic]:
+    """Returns what a Keras optimizer carries on, given its options in the file or from the caller."""
+    found = _read.found_of(state)
+    options = found.keras_options | dict(given)
+    topics = []
+    if options.get("use_ema") or (found.unidentified and options.get("gradient_accumulation_steps")):
+        topics.append(Topic.AVERAGES)
+    if options.get("gradient_accumulation_steps"):
+        topics.append(Topic.ACCUMULATION)
+    return topics

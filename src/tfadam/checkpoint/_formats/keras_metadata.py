@@ -1,0 +1,35 @@
+"""What Keras adds to a SavedModel: the configuration of the model, of its optimizer and of each layer."""
+
+from pathlib import Path
+
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._errors import damaged
+from tfadam.checkpoint._formats import protos
+from tfadam.checkpoint._formats.object_graph import ROOT
+from tfadam.checkpoint._formats.source import Source
+
+_NAME = "keras_metadata.pb"
+
+
+def add_to(source: Source, saved_model: Path) -> None:
+    metadata = _metadata_by_node(saved_model)
+    root = metadata.get(ROOT, {})
+    source.config = _json.as_object(root.get("model_config"))
+    source.training = _json.as_object(root.get("training_config"))
+    source.keras_version = _json.as_text(root.get("keras_version"))
+    source.keras_nodes = {node: each for node, each in metadata.items() if node != ROOT and "trainable" in each}
+
+
+def _metadata_by_node(saved_model: Path) -> dict[int, _json.Object]:
+    path = saved_model.with_name(_NAME)
+    if path.is_file():
+        texts = {each.node: each.metadata for each in protos.parse("KerasMetadata", path.read_bytes(), path).objects}
+        if not texts:
+            raise damaged(path, "it describes nothing")
+    else:  # up to TensorFlow 2.4, it is in the SavedModel itself
+        path = saved_model
+        graphs = protos.parse("SavedModelObjects", path.read_bytes(), path).meta_graphs
+        texts = {
+            node: each.user_object.metadata for graph in graphs[:1] for node, each in enumerate(graph.objects.nodes)
+        }
+    return {node: _json.parse_object(text, path) for node, text in texts.items() if text.startswith(b"{")}

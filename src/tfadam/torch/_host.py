@@ -1,0 +1,30 @@
+"""What resuming needs to know of torch as a framework."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from tfadam._backends.torch import tensors
+from tfadam._resume.clipping import Share
+from tfadam._resume.layers import Host
+from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._settings import Settings
+
+
+class Torch(Host):
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
+        terms = [f"{factor} * w.{function}().sum()" for factor, function in ((l1, "abs"), (l2, "square")) if factor]
+        return f"loss += sum({' + '.join(terms)} for w in map(model.get_parameter, {list(names)}))"
+
+    def can_clip(self, shares: Sequence[Share]) -> bool:
+        is_sharded = any(map(tensors.is_distributed, self._model.parameters()))
+        return not is_sharded or all(share.rows is None for share in shares)
+
+    def further_points(self, settings: Settings) -> Iterator[OpenPoint]:
+        activation = getattr(getattr(self._model, "config", None), "hidden_act", None)
+        if settings.variant == "bert" and activation == "gelu":
+            text = 'BERT computes GELU by its tanh formula. Set hidden_act="gelu_new" in the model\'s config.'
+            yield OpenPoint(Word.OUTPUTS, text)
