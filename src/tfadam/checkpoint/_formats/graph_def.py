@@ -72,6 +72,16 @@ class Node:
             return None
         return np.broadcast_to(elements.reshape(()) if elements.size else np.zeros((), elements.dtype), shape)
 
+    def output_shapes(self) -> list[tuple[int, ...] | None]:
+        """Returns what TensorFlow inferred, which a `.meta` records. A size that it does not know is -1."""
+        shapes = [
+            shape
+            for each in self._proto.attributes
+            if each.name == b"_output_shapes"
+            for shape in each.value.values.shapes
+        ]
+        return [None if shape.unknown_rank else tuple(each.size for each in shape.dim) for shape in shapes]
+
     def constant(self) -> Array | None:
         value = self.attributes.get("value") if self.op == "Const" else None
         return value if isinstance(value, np.ndarray) else None

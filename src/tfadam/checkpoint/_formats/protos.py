@@ -57,7 +57,7 @@ _MESSAGES = {
     "Slot": ["int32 variable = 1", "bytes name = 2", "int32 node = 3"],
     "Object": ["repeated Child children = 1", "repeated Attribute attributes = 2", "repeated Slot slots = 3"],
     "ObjectGraph": ["repeated Object nodes = 1"],
-    "Values": ["repeated int64 integers = 3"],
+    "Values": ["repeated int64 integers = 3", "repeated Shape shapes = 7"],
     "Value": [
         "Values values = 1",
         "bytes text = 2",

@@ -159,17 +159,8 @@ def _add_rate(found: Found, compiled: Compiled, keras_version: str) -> None:
 
 
 def _number_or_schedule(stored: object) -> float | StoredSchedule | None:
-    stored = _plain_value(stored)
+    stored = _json.plain_value(stored)
     return float(stored) if isinstance(stored, (int, float)) else _keras_schedule(_json.as_object(stored))
-
-
-def _plain_value(value: object) -> object:
-    """Keras wraps tuples, NumPy arrays and tensors."""
-    wrapper = _json.as_object(value)
-    if wrapper.get("class_name") in ("__tuple__", "__numpy__", "__tensor__"):
-        content = wrapper.get("items", wrapper.get("config"))
-        value = content.get("value") if isinstance(content, dict) else content
-    return tuple(map(_plain_value, value)) if isinstance(value, list) else value
 
 
 def _keras_schedule(serialized: _json.Object) -> StoredSchedule | None:
@@ -181,7 +172,9 @@ def _keras_schedule(serialized: _json.Object) -> StoredSchedule | None:
     kind = _schedules.KERAS_SCHEDULES.get(class_name)
     if kind is None or not _is_from_keras(serialized):
         return None
-    arguments = {name: _plain_value(value) for name, value in config.items() if name != "name" and value is not None}
+    arguments = {
+        name: _json.plain_value(value) for name, value in config.items() if name != "name" and value is not None
+    }
     fields = dataclasses.fields(kind)
     required = {field.name for field in fields if field.default is dataclasses.MISSING}
     takes_lists = kind is _schedules.PiecewiseConstantDecay

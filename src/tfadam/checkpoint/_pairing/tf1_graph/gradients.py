@@ -25,7 +25,12 @@ class Backpropagation:
         self._graph = graph
         self._trained = trained
         paths = {match["path"] for name in graph.nodes if (match := _SCOPE_OF_A_GRADIENT.match(name))}
-        self._scopes = tuple({scope for path in paths if (scope := self._scope_before_a_node(path))})
+        self._scope_of = {path: scope for path in paths if (scope := self._scope_before_a_node(path))}
+        self._scopes = tuple(set(self._scope_of.values()))
+
+    def differentiated(self) -> set[str]:
+        """Returns the names of the nodes between the weights and a loss, as far as their gradients have nodes."""
+        return {path.removeprefix(scope) for path, scope in self._scope_of.items()}
 
     def _scope_before_a_node(self, path: str) -> str | None:
         """`tf.gradients` names the gradient of each node SCOPE/NODE_grad."""

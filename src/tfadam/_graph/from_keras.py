@@ -1,0 +1,212 @@
+"""Reading the graph from a Keras model's configuration, of any age."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tfadam._graph import keras_layers, keras_ops
+from tfadam._graph.graph import (
+    DEEPEST_NESTING,
+    MOST_NODES,
+    Graph,
+    KerasWeight,
+    Listed,
+    Node,
+    UnreadableError,
+    inputs_first,
+    leading_to,
+)
+from tfadam._graph.keras_call import Call, NotKnownError, Tensor, tensors_in
+from tfadam.checkpoint import _json
+from tfadam.checkpoint._pairing.keras_layers import inner_layers
+
+_Path = tuple[str, ...]  # a layer's name, after those of the models around it
+_RAISED_BY_A_STRANGE_CONFIG = (TypeError, ValueError, LookupError, AttributeError, RecursionError)
+
+
+class _Reference(NamedTuple):
+    """How a configuration names a tensor."""
+
+    layer: str
+    call: int
+    output: int
+
+
+def read(model: _json.Object, weights: Mapping[_Path, Sequence[KerasWeight]], is_keras_3: bool, loss: str) -> Graph:
+    if not _is_graph(model):
+        raise UnreadableError("it is a model of your own class, whose code is not stored")
+    reader = _Reader(weights, is_keras_3)
+    try:
+        outputs = [tensor.node for tensor in reader.model(model, (), given=None)]
+    except _RAISED_BY_A_STRANGE_CONFIG:
+        raise UnreadableError("its configuration is not one that Keras writes") from None
+    nodes = leading_to([*reader.inputs, *outputs])
+    has_unknown_nodes = any(node.op == "unknown" for node in nodes)
+    return Graph(nodes, outputs, True, reader.inputs, reader.listing, loss, shows_dropout=not has_unknown_nodes)
+
+
+def _config_of(layer: _json.Object) -> _json.Object:
+    return _json.as_object(layer.get("config"))
+
+
+def _name_of(layer: _json.Object) -> str:
+    return _json.as_text(layer.get("name") or _config_of(layer).get("name"))
+
+
+def _is_graph(layer: _json.Object) -> bool:
+    return bool(inner_layers(layer)) and (
+        layer.get("class_name") == "Sequential" or "output_layers" in _config_of(layer)
+    )
+
+
+class _Reader:
+    def __init__(self, weights: Mapping[_Path, Sequence[KerasWeight]], is_keras_3: bool) -> None:
+        self._is_keras_3 = is_keras_3
+        self._weights = {
+            path: [(each, Node.of(each.key, "weight", key=each.key)) for each in own] for path, own in weights.items()
+        }
+        self.inputs: list[Node] = []
+        self.listing: list[Listed] = []
+
+    def model(self, model: _json.Object, path: _Path, given: list[Tensor] | None) -> list[Tensor]:
+        """`given` has the inputs of a model within a model."""
+        if len(path) > DEEPEST_NESTING:
+            raise UnreadableError(f"it nests models more than {DEEPEST_NESTING} deep")
+        layers = inner_layers(model)
+        if len(layers) > MOST_NODES:
+            raise UnreadableError(f"it has more than {MOST_NODES:,} operations")
+        if "output_layers" in _config_of(model):
+            return self._functional(_config_of(model), {_name_of(layer): layer for layer in layers}, path, given)
+        tensors = given or [self._input(layers[0], _config_of(model).get("build_input_shape"))]
+        for layer in layers:
+            if layer["class_name"] != "InputLayer":
+                tensors = self._layer(layer, path, tensors, {})
+        return tensors
+
+    def _input(self, layer: _json.Object, known_shape: object = None) -> Tensor:
+        config = _config_of(layer)
+        built_with = _json.as_object(layer.get("build_config")).get("input_shape")
+        shape = _json.plain_value(
+            config.get("batch_shape") or config.get("batch_input_shape") or known_shape or built_with
+        )
+        dtype = config.get("dtype") if layer["class_name"] == "InputLayer" else None
+        is_shape = isinstance(shape, tuple) and all(size is None or isinstance(size, int) for size in shape)
+        node = Node.of(
+            _name_of(layer), "input", shape=shape if is_shape else None, dtype=_json.as_text(dtype) or "float32"
+        )
+        self.inputs.append(node)
+        self.listing.append(Listed(node.name, "Input", node.attributes["dtype"], [], node))
+        return Tensor(node)
+
+    def _functional(
+        self, config: _json.Object, layers: Mapping[str, _json.Object], path: _Path, given: list[Tensor] | None
+    ) -> list[Tensor]:
+        calls = {
+            name: [_arguments(each, layers) for each in _json.as_list(layer.get("inbound_nodes"))]
+            for name, layer in layers.items()
+        }
+        inputs, outputs = (_references_in(_parsed(config[key], layers)) for key in ("input_layers", "output_layers"))
+        # Some versions count a model's own definition as its first call.
+        first_call: dict[str, int] = defaultdict(lambda: MOST_NODES)
+        for each in _references_in([outputs, calls]):
+            first_call[each.layer] = min(first_call[each.layer], each.call)
+
+        def call_of(reference: _Reference) -> tuple[str, int]:
+            return reference.layer, reference.call - first_call[reference.layer]
+
+        def needs(call: tuple[str, int]) -> list[tuple[str, int]]:
+            name, number = call
+            return [] if call in results else [call_of(each) for each in _references_in(calls[name][number])]
+
+        def tensor(reference: _Reference) -> Tensor:
+            found = results[call_of(reference)]
+            is_unknown = found[0].node.op == "unknown"  # how many outputs it has is unknown too
+            return found[0 if is_unknown else reference.output]
+
+        tensors = given or [self._input(layers[each.layer]) for each in inputs]
+        results = {(each.layer, 0): [value] for each, value in zip(inputs, tensors, strict=True)}
+        for name, number in inputs_first([call_of(each) for each in outputs], needs):
+            if (name, number) not in results:
+                arguments, keywords = _replaced(calls[name][number], tensor)
+                results[name, number] = self._layer(layers[name], path, arguments, keywords)
+        return [tensor(each) for each in outputs]
+
+    def _layer(
+        self, layer: _json.Object, around: _Path, arguments: Sequence[Any], keywords: dict[str, Any]
+    ) -> list[Tensor]:
+        path = (*around, _name_of(layer))
+        if _is_graph(layer):
+            return self.model(layer, path, tensors_in(arguments))
+        if len(self.listing) > MOST_NODES:
+            raise UnreadableError(f"it has more than {MOST_NODES:,} operations")
+        name, class_name, config = "/".join(path), _json.as_text(layer["class_name"]), _config_of(layer)
+        weights = self._weights.get(path, [])
+        if inner_layers(layer):  # a layer of the user's own that lists others
+            weights = [pair for inner, own in self._weights.items() if inner[: len(path)] == path for pair in own]
+        call = Call(name, config, arguments, keywords, weights, self._is_keras_3)
+        operands = [tensor.node for tensor in tensors_in([arguments, keywords])]
+        module = layer.get("module", "keras")
+        try:
+            if not isinstance(module, str) or not module.startswith(("keras", "tf_keras")):
+                raise NotKnownError
+            if class_name in ("TFOpLambda", "SlicingOpLambda"):
+                outputs = keras_ops.build(call.setting("function"), call)
+            elif ".ops" in module or (self._is_keras_3 and "trainable" not in config):
+                outputs = keras_ops.build(class_name, call)
+            else:
+                outputs = keras_layers.build(class_name, call)
+        except (NotKnownError, *_RAISED_BY_A_STRANGE_CONFIG):
+            outputs = [Tensor(Node.of(name, "unknown", *operands, *(node for _, node in weights), kind=class_name))]
+        takes = [each.name for each in operands]
+        self.listing.append(Listed(name, class_name, _settings(config, call), takes, outputs[0].node))
+        return outputs
+
+
+def _settings(config: _json.Object, call: Call) -> str:
+    sizes = {name: config[name] for name in ("units", "filters", "kernel_size", "momentum") if name in config}
+    shown = {
+        name: value for name, value in (sizes | call.settings_read).items() if value and not isinstance(value, dict)
+    }
+    if config.get("trainable") is False:
+        shown["trainable"] = False
+    return ", ".join(f"{name}={_json.plain_value(value)}" for name, value in shown.items() if value != "channels_last")
+
+
+def _arguments(call: object, layers: Mapping[str, object]) -> tuple[list[Any], dict[str, Any]]:
+    """Returns the arguments and the keywords of one call. Keras 2 puts the keywords at the end of each reference."""
+    if isinstance(call, dict) and "args" in call:
+        return list(_parsed(call["args"], layers)), _parsed(call.get("kwargs", {}), layers)
+    entries = list(call.values()) if isinstance(call, dict) else _json.as_list(call)
+    if isinstance(entries[0], str):  # an op's one argument has no list around it
+        entries = [entries]
+    keywords = entries[0][3] if len(entries[0]) > 3 and isinstance(entries[0][3], dict) else {}
+    arguments = [each[2] if each[0] == "_CONSTANT_VALUE" else _parsed(each, layers) for each in entries]
+    return [arguments] if len(arguments) > 1 else arguments, _parsed(keywords, layers)
+
+
+def _parsed(value: Any, layers: Mapping[str, object]) -> Any:
+    """Returns the value with each reference to a tensor as a `_Reference`."""
+    if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
+        value = value["config"]["keras_history"]
+    if isinstance(value, dict):
+        plain = _json.plain_value(value)
+        return {key: _parsed(each, layers) for key, each in value.items()} if plain is value else _parsed(plain, layers)
+    if not isinstance(value, (list, tuple)):
+        return value
+    if len(value) >= 3 and isinstance(value[0], str) and value[0] in layers and isinstance(value[1], int):
+        return _Reference(*value[:3])
+    return tuple(_parsed(each, layers) for each in value)
+
+
+def _references_in(value: object) -> list[_Reference]:
+    found: list[_Reference] = []
+    _replaced(value, found.append)
+    return found
+
+
+def _replaced(value: Any, replace: Callable[[_Reference], object]) -> Any:
+    if isinstance(value, _Reference):
+        return replace(value)
+    if isinstance(value, dict):
+        return {key: _replaced(each, replace) for key, each in value.items()}
+    return tuple(_replaced(each, replace) for each in value) if isinstance(value, (list, tuple)) else value

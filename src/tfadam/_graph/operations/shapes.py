@@ -1,0 +1,203 @@
+"""Operations that move numbers, or compute with shapes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tfadam._graph.operations.table import checked, operation
+from tfadam._state import Array
+
+
+def _integers(value: npt.ArrayLike) -> list[int]:
+    return np.ravel(value).astype(np.int64).tolist()
+
+
+@operation
+def item(values: tuple[Array, ...], number: int) -> Array:
+    """One output of an operation that has several."""
+    return values[number]
+
+
+@operation
+def shape(x: Array) -> Array:
+    return np.array(x.shape, np.int64)
+
+
+@operation
+def reshape(x: Array, shape: npt.ArrayLike, keeps_batch: bool = False) -> Array:
+    sizes = [len(x), *_integers(shape)] if keeps_batch else _integers(shape)
+    if sizes and -1 not in sizes and math.prod(sizes) != x.size:  # the run's batch size is baked in
+        sizes[0] = -1
+    return x.reshape(sizes)
+
+
+@operation
+def transpose(x: Array, axes: npt.ArrayLike | None = None) -> Array:
+    return x.transpose(None if axes is None else _integers(axes))
+
+
+@operation
+def move_axis(x: Array, source: int, destination: int) -> Array:
+    return np.moveaxis(x, source, destination)
+
+
+@operation
+def expand_dims(x: Array, axis: npt.ArrayLike) -> Array:
+    return np.expand_dims(x, _integers(axis))
+
+
+@operation
+def squeeze(x: Array, axis: npt.ArrayLike = ()) -> Array:
+    return x.squeeze(tuple(_integers(axis)) or None)
+
+
+@operation
+def concatenate(*parts: Array, axis: npt.ArrayLike = -1) -> Array:
+    checked([sum(part.size for part in parts)])
+    return np.concatenate(parts, _integers(axis)[0])
+
+
+@operation
+def stack(*parts: Array, axis: int = 0) -> Array:
+    checked([sum(part.size for part in parts)])
+    return np.stack(parts, axis)
+
+
+@operation
+def unstack(x: Array, axis: int = 0) -> tuple[Array, ...]:
+    return tuple(np.moveaxis(x, axis, 0))
+
+
+@operation
+def split(x: Array, axis: npt.ArrayLike, count: int = 0, sizes: npt.ArrayLike = ()) -> tuple[Array, ...]:
+    (axis,) = _integers(axis)
+    given = _integers(sizes)
+    lengths = [x.shape[axis] - sum(given) - 1 if size == -1 else size for size in given]
+    return tuple(np.split(x, np.cumsum(lengths)[:-1] if lengths else min(count, x.shape[axis] + 1), axis))
+
+
+@operation
+def slice_(x: Array, begin: npt.ArrayLike, size: npt.ArrayLike) -> Array:
+    return x[tuple(slice(start, None if n < 0 else start + n) for start, n in zip(_integers(begin), _integers(size)))]
+
+
+@operation
+def strided_slice(
+    x: Array,
+    begin: Array,
+    end: Array,
+    strides: Array,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Array:
+    index: list[object] = []
+    for position, (start, stop, step) in enumerate(zip(*map(_integers, (begin, end, strides)))):
+        bit = 1 << position
+        if ellipsis_mask & bit:
+            index.append(...)
+        elif new_axis_mask & bit:
+            index.append(None)
+        elif shrink_axis_mask & bit:
+            index.append(start)
+        else:
+            index.append(slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step))
+    return subscript(x, index)
+
+
+@operation
+def subscript(x: Array, index: Sequence[Any]) -> Array:
+    return x[tuple(index)]
+
+
+@operation
+def reverse(x: Array, axis: npt.ArrayLike) -> Array:
+    return np.flip(x, tuple(_integers(axis)))
+
+
+@operation
+def pad(x: Array, widths: npt.ArrayLike, value: npt.ArrayLike = 0, mode: str = "constant") -> Array:
+    pairs = np.reshape(_integers(widths), (x.ndim, 2))
+    checked(pairs.sum(axis=1) + x.shape)
+    if mode.lower() == "constant":
+        return np.pad(x, pairs, constant_values=np.asarray(value, x.dtype))
+    return np.pad(x, pairs, "reflect" if mode.lower() == "reflect" else "symmetric")
+
+
+@operation
+def crop(x: Array, widths: npt.ArrayLike) -> Array:
+    pairs = np.reshape(_integers(widths), (x.ndim, 2))
+    return x[tuple(slice(before, size - after) for size, (before, after) in zip(x.shape, pairs))]
+
+
+@operation
+def tile(x: Array, multiples: npt.ArrayLike) -> Array:
+    checked([x.size, *_integers(multiples)])
+    return np.tile(x, _integers(multiples))
+
+
+@operation
+def fill(shape: Array, value: Array) -> Array:
+    return np.broadcast_to(value, checked(_integers(shape)))
+
+
+@operation
+def range_(start: Array, stop: Array, step: Array) -> Array:
+    checked([int((stop - start) / step)])
+    return np.arange(start.item(), stop.item(), step.item(), dtype=start.dtype)
+
+
+@operation
+def one_hot(ids: Array, depth: Array, on: Array, off: Array, axis: int = -1) -> Array:
+    checked([ids.size, int(depth)])
+    return np.moveaxis(np.where(ids[..., None] == np.arange(int(depth)), on, off), -1, axis)
+
+
+@operation
+def depth_to_space(x: Array, block_size: int) -> Array:
+    batch, height, width, _ = x.shape
+    blocks = x.reshape(batch, height, width, block_size, block_size, -1).swapaxes(2, 3)
+    return blocks.reshape(batch, height * block_size, width * block_size, -1)
+
+
+@operation
+def space_to_depth(x: Array, block_size: int) -> Array:
+    batch, height, width, channels = x.shape
+    blocks = x.reshape(batch, height // block_size, block_size, width // block_size, block_size, channels).swapaxes(
+        2, 3
+    )
+    return blocks.reshape(batch, height // block_size, width // block_size, -1)
+
+
+@operation
+def space_to_batch(x: Array, blocks: Array, paddings: Array) -> Array:
+    """With `batch_to_space`, how TensorFlow 1 dilates a convolution."""
+    rank = len(blocks)
+    x = pad(x, [(0, 0), *paddings, *[(0, 0)] * (x.ndim - rank - 1)])
+    coarse, rest = x.shape[1 : rank + 1] // blocks, x.shape[rank + 1 :]
+    x = x.reshape(len(x), *np.stack([coarse, blocks], axis=1).ravel(), *rest)
+    return np.moveaxis(x, range(2, 2 * rank + 1, 2), range(rank)).reshape(-1, *coarse, *rest)
+
+
+@operation
+def batch_to_space(x: Array, blocks: Array, crops: Array) -> Array:
+    rank = len(blocks)
+    coarse, rest = x.shape[1 : rank + 1], x.shape[rank + 1 :]
+    x = np.moveaxis(x.reshape(*blocks, -1, *coarse, *rest), range(rank), range(2, 2 * rank + 1, 2))
+    return crop(x.reshape(-1, *(coarse * blocks), *rest), [(0, 0), *crops, *[(0, 0)] * len(rest)])
+
+
+@operation
+def merge_time(x: Array) -> Array:
+    """Makes each time of each sample a sample of its own, as `TimeDistributed` does."""
+    return x.reshape(-1, *x.shape[2:])
+
+
+@operation
+def split_time(x: Array, original_shape: Array) -> Array:
+    return x.reshape(*original_shape[:2], *x.shape[1:])
