@@ -118,7 +118,7 @@ def read(
 
     Args:
         betas: Those of the run, for optimizers whose own are not stored.
-        owners: From a variable's key to the name of its optimizer, where several share a scope.
+        owners: From a variable's key, or a prefix, to the name of its optimizer, where several share a scope.
         trainable: The keys of the trainable weights in the model's order, for Keras's unnamed moments.
 
     Raises:
@@ -130,7 +130,7 @@ def read(
         Settings(beta1=beta1, beta2=beta2).checked()
         given = {"beta1": beta1, "beta2": beta2}
     source = locate.open_source(path)
-    findings = _pairing.find(source, Hints(owners.get if isinstance(owners, Mapping) else owners, trainable))
+    findings = _pairing.find(source, Hints(_by_prefix(owners) if isinstance(owners, Mapping) else owners, trainable))
     for found in findings.optimizers:
         found.settings = given | found.settings
     return Checkpoint(contents_from(source, findings))
@@ -198,3 +198,9 @@ def _clock(source: Source, found: Found, beta1: float, beta2: float, betas_are_a
             beta2=np.float64(beta2) if beta2_power.dtype == np.float64 else beta2,
         )
     return Clock(step, beta1_power, beta2_power)
+
+
+def _by_prefix(owners: Mapping[str, str]) -> Callable[[str], str | None]:
+    """The longest entry that a key begins with counts."""
+    longest_first = sorted(owners, key=len, reverse=True)
+    return lambda key: owners.get(key) or next((owners[each] for each in longest_first if key.startswith(each)), None)

@@ -52,6 +52,7 @@ def read_hdf5(path: Path) -> Source:
         source.naming = Naming.KERAS_H5
         source.config = _json.parse_object(root.get("model_config", "{}"), path)
         source.training = _json.parse_object(root.get("training_config", "{}"), path)
+        _name_the_nameless(source)
         source.keras_version = _json.as_text(root.get("keras_version"))
         return source
     if _is_lone_shard(source):
@@ -73,6 +74,17 @@ def _is_lone_shard(source: Source) -> bool:
         if group.endswith("optimizer"):
             numbers[group].add(number)
     return any("0" not in found for found in numbers.values())
+
+
+def _name_the_nameless(source: Source) -> None:
+    """A layer of the user's own that was given `name=None` keeps that in a Sequential's configuration."""
+    listed = _json.as_list(_json.as_object(source.config.get("config")).get("layers"))
+    layers = [each for each in map(_json.as_object, listed) if each.get("class_name") != "InputLayer"]
+    names = _json.as_list(source.attributes.get("model_weights", {}).get("layer_names"))
+    if source.config.get("class_name") == "Sequential" and len(names) == len(layers):
+        for layer, name in zip(layers, names):
+            if isinstance(config := layer.get("config"), dict) and not config.get("name"):
+                config["name"] = name
 
 
 def _add_unzipped_config(source: Source) -> None:

@@ -73,7 +73,9 @@ def find(source: Source, hints: Hints) -> Findings:
     weights = weights_in_order(source)
     weight_names = {weight.key: weight.name for weight in weights}
     if rows := keras_slots.named_rows(names):
-        variables = keras_slots.variables_by_name(source, rows, weight_names)
+        is_bare = keras_version.startswith("3") and not any("/" in weight.name for weight in weights)
+        paths = {weight.key: f"{weight.layer}/{weight.name}" for weight in weights} if is_bare else weight_names
+        variables = keras_slots.variables_by_name(source, rows, paths)
         keras_slots.record(source, findings, found, rows, variables, hints)
     else:
         keys = [key for key in names if key not in counters]

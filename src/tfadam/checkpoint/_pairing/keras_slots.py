@@ -77,6 +77,9 @@ def variables_by_name(
     for row in rows:
         parts = row.variable_name.split("/")
         endings = ["_".join(parts[start:]) for start in range(len(parts))]  # without the optimizer's own scopes
+        # Keras 3.2 names a moment by the variable's whole path, and the variable by its layer alone.
+        words = re.sub(r"_(lstm|gru|simple_rnn)_cell(?=_(recurrent_)?kernel$|_bias$)", "", parts[-1]).split("_")
+        endings += ["_".join(words[start:]) for start in range(len(words) - 1)]
         named = next((keys_by_name[ending] for ending in endings if ending in keys_by_name), [])
         fitting = [key for key in named if source.tensors[key].shape == source.tensors[row.moments.m].shape]
         if len(fitting) > 1:
