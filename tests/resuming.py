@@ -42,13 +42,13 @@ def keras_losses(model, optimizer, data):
     return losses
 
 
-def keras_run(model, optimizer, data, *paths):
+def keras_run(model, optimizer, data, *paths, stop=STOP):
     """Saves halfway, and returns the losses after that."""
     model.compile(optimizer, "mse")
-    keras_losses(model, optimizer, data[:STOP])
+    keras_losses(model, optimizer, data[:stop])
     for path in paths:
         save(model, optimizer, path)
-    return keras_losses(model, optimizer, data[STOP:])
+    return keras_losses(model, optimizer, data[stop:])
 
 
 def session_run(predict, data, save_to=None, restore=None, make_optimizer=None):

@@ -263,8 +263,10 @@ def test_restore_takes_a_plain_cnn_with_global_pooling_and_an_example_for_a_flat
         lambda net, x: net.dense(net.conv(x).relu().flatten(1)), conv=nn.Conv2d(1, 4, 3), dense=nn.Linear(144, 3)
     )
     names = lambda key: key.replace("/kernel", ".weight").replace("/", ".")
-    assert open_words(restore, model, None, ck, names, message="Pass example") == []
-    restore(model, None, ck, names, example=torch.ones(1, 1, 8, 8))
+    checkpoint.write("bare", ck.weights)  # without the graph, which shows the flatten
+    bare = checkpoint.read("bare")
+    assert open_words(restore, model, None, bare, names, message="Pass example") == []
+    restore(model, None, bare, names, example=torch.ones(1, 1, 8, 8))
     assert model.dense.weight[0, 1] == ck.weights["dense/kernel"][4, 0]
 
 
@@ -288,14 +290,14 @@ def test_restore_does_not_guess_the_layout_of_a_square_parameter():
 
 def test_restore_names_the_settings_that_differ_and_what_stays_behind():
     def words(case, message, **options):
-        model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+        model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
         arguments = model, tfadam.torch.Adam(model.parameters(), **options), checkpoint.read(ODD / case), names
         offered = open_words(restore, *arguments, message=message)
         restore(*arguments, accept=offered)
         return offered
 
     def names(key):
-        return None if "Average" in key else f"{int('out/' in key)}.{'weight' if 'kernel' in key else 'bias'}"
+        return None if "Average" in key else f"{2 * int('out/' in key)}.{'weight' if 'kernel' in key else 'bias'}"
 
     differing = "learning_rate=ExponentialDecay.*weight_decay=0.0.*clipnorm=None"
     assert words("schedule-h5", differing, lr=0.01, weight_decay=1e-4, clipnorm=1.0, variant="keras-legacy") == [

@@ -1,7 +1,6 @@
 """Checkpoints that other people published, in the folder that TFADAM_CORPUS names."""
 
 import hashlib
-import itertools
 import json
 import os
 from pathlib import Path
@@ -141,18 +140,16 @@ def test_resume_a_v1_file_of_unnamed_variables():
 
 def test_resume_the_critic_of_a_ppo_agent():
     def predict(x, *variables):
-        for kernel, bias in zip(variables[0::2], variables[1::2]):
-            x = tf.tanh(x @ kernel + bias)
-        return x
+        for kernel, bias in zip(variables[0:4:2], variables[1:4:2]):
+            x = tf.nn.relu(x @ kernel + bias)
+        return x @ variables[4] + variables[5]
 
     ck, data = checkpoint.read(CORPUS / "tf1-ppo-scoped"), batches((2,), (1,))[:10]
-    model = nn.Sequential(
-        *(each for a, b in itertools.pairwise([2, 64, 64, 1]) for each in (nn.Linear(a, b), nn.Tanh()))
-    )
+    model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
     keys = [f"critic/{layer}/{role}" for layer in ("dense", "dense_1", "dense_2") for role in ("kernel", "bias")]
     (stored,) = (state for state in ck.optimizers if keys[0] in state.m)
     losses = torch_losses(model, tfadam.torch.resume(model, ck), data)
-    assert_same_losses(losses, continued_in_tensorflow(ck, stored, keys, predict, data))
+    np.testing.assert_allclose(losses, continued_in_tensorflow(ck, stored, keys, predict, data), rtol=1e-5)
 
 
 def test_resume_a_keras_3_file_as_keras_itself_continues_it():

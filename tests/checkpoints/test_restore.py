@@ -144,7 +144,7 @@ def test_resume_holds_one_tensor_at_a_time(tmp_path):
     ck = stored(tmp_path, **{f"dense_{number}/kernel": (1000, 1000) for number in range(4)})
     model = nn.Sequential(*(nn.Linear(1000, 1000, False) for _ in range(4)))
     tracemalloc.start()
-    tfadam.torch.resume(model, ck, lr=0.1, eps=1e-8, betas=(0.5, 0.25))
+    tfadam.torch.resume(model, ck, lr=0.1, eps=1e-8, betas=(0.5, 0.25), accept="order")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 4e6 + 2.5e6  # and the chunks that are being read

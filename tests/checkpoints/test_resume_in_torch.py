@@ -142,26 +142,18 @@ def assert_refused(model, path, message, **options):
     return str(caught.value)
 
 
-def test_an_ambiguity_shows_the_entry_to_paste(tmp_path):
-    expected = keras_run(square_layers(keras), keras.optimizers.Adam(0.01), DATA, tmp_path / "m.keras")
+def test_an_ambiguity_lists_the_candidates_and_offers_no_guess(tmp_path):
+    expected = keras_run(square_layers(keras), keras.optimizers.Adam(0.01), DATA, path := tmp_path / "object")
     model = square_layers_out_of_order()
-    message = assert_refused(model, tmp_path / "m.keras", "ambiguous.*'last'.*'first'.*'middle'")
-    assert "names={'layers/dense/vars/0': 'last.weight', " in message
-    names = {"layers/dense/vars/0": "first.weight", "layers/dense_1/vars/1": "middle.bias"}
-    table = tfadam.torch.match(model, tmp_path / "m.keras", names=names)
-    assert table[0] == ("layers/dense_2/vars/0", "last.weight", "transposed")
-    assert "'first.bias'" in str(table)
-    assert_same_losses(torch_losses(model, resume(model, tmp_path / "m.keras", names=names), DATA[STOP:]), expected)
-
-
-def test_branches_that_are_added_cannot_be_told_by_order(tmp_path):
-    inputs = keras.Input((4,))
-    source = keras.Model(
-        inputs, keras.layers.Add()([keras.layers.Dense(4, "tanh")(inputs), keras.layers.Dense(4)(inputs)])
+    message = assert_refused(model, path, "ambiguous.*'last', 'first', 'middle'")
+    assert "names={'" not in message
+    first_key = next(
+        row.source for row in tfadam.torch.match(model, path, example=torch.ones(1, 4)) if row.target == "first.weight"
     )
-    keras_run(source, keras.optimizers.Adam(), DATA, tmp_path / "m.keras")
-    model = Net(lambda net, x: net.a(x) + net.b(x).tanh(), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
-    assert_refused(model, tmp_path / "m.keras", "ambiguous", example=torch.ones(1, 4))
+    names = {first_key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"): "first.weight"}
+    assert_refused(model, path, "ambiguous.*the model's 'last', 'middle'", names=names)
+    optimizer = resume(model, path, example=torch.ones(1, 4), accept="assumed")
+    assert_same_losses(torch_losses(model, optimizer, DATA[STOP:]), expected)
 
 
 def test_towers_are_paired_whole_although_keras_lists_them_by_depth(tmp_path):
@@ -186,7 +178,7 @@ def test_towers_are_paired_whole_although_keras_lists_them_by_depth(tmp_path):
         (
             lambda: [keras.layers.SimpleRNN(4)],
             lambda: nn.Sequential(nn.RNN(4, 4), nn.Linear(4, 2)),
-            r"model's '1'.*left over.*names=\{'1.weight': None",
+            "model's '1'.*left over.*Mend the model",
         ),
         (
             lambda: [keras.layers.Conv1D(2, 2), keras.layers.Flatten(), keras.layers.Dense(4)],

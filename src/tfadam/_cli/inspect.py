@@ -22,11 +22,15 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("inspect", help=about, description=about)
     source.add_arguments(parser, "PATH")
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
+    parser.add_argument("--model", action="store_true", help="list the stored layers in running order, and the loss")
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
+    if arguments.model:
+        _show_the_model(contents, arguments.json)
+        return
     with output.progress("Reading", sum(stored.nbytes for stored in contents.source.tensors.values())) as advance:
         survey = Survey(contents, advance)
     if arguments.json:
@@ -34,6 +38,15 @@ def _run(arguments: argparse.Namespace) -> None:
         print()
     else:
         _print(contents, survey)
+
+
+def _show_the_model(contents: Contents, as_json: bool) -> None:
+    from tfadam._cli import architecture
+
+    if as_json:
+        print(json.dumps(architecture.as_data(contents), indent=2))
+    else:
+        architecture.show(contents)
 
 
 def _role(contents: Contents, key: str) -> str:

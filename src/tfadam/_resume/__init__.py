@@ -1,5 +1,5 @@
 """From stored tensors to a model's parameters, and the layouts between them. It knows no framework.
 
-Both sides are first described as `layers.Layer`s, in Keras's terms. `pairs` decides which layer is which,
-`links` turns each pair into copies of tensors, and `run` adds the optimizer's state and settings.
+A front end describes its model as `layers.Layer`s and a `port.ForwardPass`. `proof` pairs them with the stored layers
+by numbers, `match` pairs what is left where that is forced, and `run` adds the optimizer's state and settings.
 """

@@ -11,7 +11,7 @@ class Share(NamedTuple):
     """Rows of a parameter that belong to one of the run's variables."""
 
     variable: int  # shares with the same number are clipped by their common norm
-    rows: tuple[int, int] | None  # None for all
+    rows: tuple[int, int] | None  # None for all; or, in a parameter with several shares, for some of its columns
 
 
 def shares(links: Sequence[Link]) -> dict[str, list[Share]]:
@@ -22,9 +22,9 @@ def shares(links: Sequence[Link]) -> dict[str, list[Share]]:
     found = defaultdict(list)
     for link in links:
         if links_of_name[link.name] > 1:
-            (rows,) = link.where
+            rows, *columns = link.where
             assert isinstance(rows, slice)
-            found[link.name].append(Share(numbers[link.key], (rows.start, rows.stop)))
+            found[link.name].append(Share(numbers[link.key], None if columns else (rows.start, rows.stop)))
         elif links_of_key[link.key] > 1:
             found[link.name].append(Share(numbers[link.key], None))
     return dict(found)

@@ -10,6 +10,7 @@ from tfadam._resume.layers import Layer, Model
 from tfadam._resume.layouts import GivenLayout, Layout
 from tfadam._resume.links import Link, shape_at
 from tfadam._state import Shape
+from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX
 
 Names: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 Layouts: TypeAlias = Mapping[str, GivenLayout]
@@ -43,7 +44,7 @@ def read(
         skipped_keys=set(),
         kept_names=set(),
         layouts={},
-        mentioned=set(names or ()),
+        mentioned={_whole_key(entry, stored_shapes) for entry in names or ()},
         problems=[],
         strategies={},
         forget_bias=forget_bias,
@@ -52,7 +53,8 @@ def read(
     model_layers = {layer.name: layer for layer in model.layers}
     unknown_keys = []
     unknown_names = []
-    for key, given in (names or {}).items():
+    for entry, given in (names or {}).items():
+        key = _whole_key(entry, stored_shapes)
         name = None if given is None else model.aliases.get(given, given)
         if name is None:
             if not _skip(key, stored, stored_shapes, model, found):
@@ -71,12 +73,18 @@ def read(
         found.problems.append(f"the model has no {listed(unknown_names, most=None)}")
 
     for entry, layout in (given_layouts or {}).items():
-        key_or_name = entry if entry in stored_shapes else model.aliases.get(entry, entry)
+        key = _whole_key(entry, stored_shapes)
+        key_or_name = key if key in stored_shapes else model.aliases.get(entry, entry)
         if isinstance(layout, str) and layout in ("mod", "div"):
             found.strategies[key_or_name] = layout
         else:
             found.layouts[key_or_name] = layouts.from_user(layout)
     return found
+
+
+def _whole_key(entry: str, stored_shapes: Mapping[str, Shape]) -> str:
+    """The suffix that every key of an object-based checkpoint has may be left out."""
+    return entry + VARIABLE_SUFFIX if entry + VARIABLE_SUFFIX in stored_shapes else entry
 
 
 def _skip(

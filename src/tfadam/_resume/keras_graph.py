@@ -1,22 +1,21 @@
 """What a Keras model's configuration tells of each layer's place."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Container, Iterator, Sequence
 
 from tfadam._resume import order
-from tfadam._resume.order import Assumed, Position
+from tfadam._resume.order import Assumed, Chained, Position
 from tfadam._resume.variables import Place
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._pairing import keras_layers
 
-# For any other layer, such as Add or Attention, a faithful port may have the inputs in another order.
-_KEEPS_ITS_ORDER = ("Concatenate", "Subtract")
 _FLATTENING = {"Flatten", "Reshape", "Lambda", "TimeDistributed", "TFOpLambda", "TensorFlowOpLayer"}
 
 GraphName = tuple[str, ...]  # a layer's name, after those of the models around it
 
 
 def places(model: _json.Object, with_weights: Container[GraphName]) -> dict[GraphName, Place]:
-    outermost = Place(path=(), positions=((), ()), mirrored_position=())
+    outermost = Place(path=(), position=())
     return {place.graph_name: place for place in _places_in(model, outermost, with_weights)}
 
 
@@ -55,51 +54,28 @@ def _layers_named_in(value: object, names: Container[str]) -> Iterator[str]:
 
 
 def _places_in(model: _json.Object, around: Place, with_weights: Container[GraphName]) -> Iterator[Place]:
+    """Keras lists each layer after those that feed it."""
     layers = {_name_of(layer): layer for layer in keras_layers.inner_layers(model)}
     names = list(layers)
-    config = _config_of(model)
-    if "output_layers" in config:
+    if "output_layers" in _config_of(model):
         inputs_of = {name: list(_layers_named_in(layer.get("inbound_nodes"), layers)) for name, layer in layers.items()}
-        outputs = list(_layers_named_in([config["output_layers"]], layers))
-        model_inputs = list(_layers_named_in([config.get("input_layers")], layers))
+        is_chain = all(set(inputs_of[later]) == {earlier} for earlier, later in itertools.pairwise(names))
+        number: type[int] = Chained if is_chain else int
     else:
         inputs_of = {name: names[max(index - 1, 0) : index] for index, name in enumerate(names)}
-        outputs, model_inputs = names[-1:], []
-    is_graph = "output_layers" in config or model.get("class_name") == "Sequential"
+        number = Chained if model.get("class_name") == "Sequential" else Assumed
 
-    def free_ones_mirrored(name: str) -> Sequence[str]:
-        return inputs_of[name][::-1] if layers[name]["class_name"] not in _KEEPS_ITS_ORDER else inputs_of[name]
-
-    in_order = order.inputs_first(outputs, inputs_of.__getitem__)
-    opinions = [_ranks(in_order), _ranks(order.inputs_first(outputs, free_ones_mirrored))]
-    mirrored = _ranks(order.inputs_first(outputs[::-1], lambda name: inputs_of[name][::-1]))
-
-    source_of: dict[str, GraphName | int | None] = {}  # what each layer's output comes from, if one thing
     is_flattened: dict[str, bool] = {}
-    for name in in_order:
-        layer = layers[name]
+    for index, (name, layer) in enumerate(layers.items()):
         graph_name = (*around.graph_name, name)
-        sources = {source_of.get(each) for each in inputs_of[name]}
-        follows = sources.pop() if len(sources) == 1 else None
-        follows_flatten = any(is_flattened.get(each) for each in inputs_of[name])
-        has_weights = graph_name in with_weights
-        if has_weights:
-            source_of[name] = graph_name
-        else:
-            source_of[name] = model_inputs.index(name) if name in model_inputs and not around.path else follows
-        passes_features_on = not has_weights or "Normalization" in _json.as_text(layer["class_name"])
+        follows_flatten = any(is_flattened.get(each, True) for each in inputs_of[name])
+        passes_features_on = graph_name not in with_weights or "Normalization" in _json.as_text(layer["class_name"])
         may_flatten = layer["class_name"] in _FLATTENING or bool(keras_layers.inner_layers(layer))
         starts_inner_model = bool(around.path) and not inputs_of[name]
         is_flattened[name] = may_flatten or starts_inner_model or (follows_flatten and passes_features_on)
-
-        def extended(position: Position, ranks: Mapping[str, int], name: str = name) -> Position:
-            return (*position, ranks[name] if is_graph else Assumed(ranks[name]))
-
         place = Place(
             path=graph_name,
-            positions=tuple(map(extended, around.positions, opinions)),
-            mirrored_position=extended(around.mirrored_position or (), mirrored),
-            follows=follows,
+            position=(*(around.position or ()), number(index)),
             graph_name=graph_name,
             class_name=_json.as_text(layer["class_name"]),
             config=innermost_config(layer),
@@ -107,10 +83,6 @@ def _places_in(model: _json.Object, around: Place, with_weights: Container[Graph
         )
         yield place
         yield from _places_in(layer, place, with_weights)
-
-
-def _ranks(names: Sequence[str]) -> dict[str, int]:
-    return {name: rank for rank, name in enumerate(names)}
 
 
 def innermost_config(layer: _json.Object) -> _json.Object:
@@ -140,4 +112,4 @@ def place_within(outer: Place, names: Sequence[str]) -> Place:
 def steps_for(name: str) -> Position:
     """Within a layer of the user's own, the numbers in names tell only the order of definition."""
     part = order.attention_part(name)
-    return order.from_names([name], number=Assumed) if part is None or name == "out" else ("attention", part)
+    return order.from_names([name]) if part is None or name == "out" else ("attention", part)

@@ -1,13 +1,14 @@
 """A checkpoint or a model as a list of layers, each in Keras's terms whatever its own layout."""
 
 import enum
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfadam._resume.layouts import AS_IS, Index, Layout
 from tfadam._resume.open_points import OpenPoint
 from tfadam._resume.order import Position
+from tfadam._resume.port import ForwardPass
 from tfadam._settings import Settings
 from tfadam._state import Array, Shape
 from tfadam.checkpoint._pairing.found import Constraint, Penalty
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from tfadam._resume.clipping import Share
 
 LOOSE = ""  # the role of a tensor that belongs to no known kind of layer
+ATTENTION_OUTPUT = "attention's output"  # a word for the layer that each framework names differently
 STATISTICS = ("moving_mean", "moving_variance")
 
 
@@ -62,12 +64,11 @@ class Layer:
     shapes: dict[str, Shape]  # by role, such as "kernel", in Keras's form
     parts: dict[str, list[Part]]  # by role
     words: tuple[str, ...] = ()  # the parts of every name that it goes by
-    positions: tuple[Position, ...] = ()  # several opinions, which must agree
-    mirrored_position: Position | None = None  # with parallel branches the other way round; only in a known graph
-    follows: "Layer | int | None" = None  # the one layer, or the number of the one input, that feeds it
+    position: Position | None = None
     traits: dict[str, object] = field(default_factory=dict)  # such as epsilon, under Keras's names
     second_bias: str | None = None  # torch's bias_hh, where Keras has one bias
     forget_bias: float = 0.0  # what TensorFlow 1's LSTM adds to its forget gate
+    plain_parts: dict[str, list[Part]] | None = None  # as `parts`, had the model flattened no image
     refusal: str = ""  # why it has no equal on the other side
 
     @property
@@ -79,6 +80,8 @@ class Layer:
             return self.kind, next(iter(self.shapes.values()))
         if self.kind is Kind.GRU:  # so that the kinds of GRU meet, and are told why they differ
             return self.kind, self.shapes["kernel"]
+        if self.kind is Kind.LSTM:  # cuDNN's has two biases
+            return self.kind, self.shapes["kernel"], "bias" in self.shapes
         if self.kind is Kind.TENSOR:
             return self.kind, *self.shapes.values()
         return self.kind, *sorted(self.shapes.items())
@@ -94,6 +97,7 @@ class Host:
     """What differs between the frameworks that a run can go on in."""
 
     is_keras = False
+    may_move_axes = False  # whether a port usually takes its input's axes in another order
 
     def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
         """Returns the code that gives these weights a regularizer."""
@@ -114,7 +118,9 @@ class Model(NamedTuple):
     shapes: Mapping[str, Shape]  # of everything that can be filled, by name; what is in no layer is optional
     aliases: Mapping[str, str]  # other names that users may give, such as those of tied weights
     host: Host
-    how_to_tell_order: str = ""  # a sentence for the error, where the order is unknown
+    forward: ForwardPass | None = None  # on the caller's example
+    trace: Callable[[list[Array]], ForwardPass | None] | None = None  # for a made-up one, if the caller gave none
+    how_to_run: str = ""  # a sentence for an error, where there is no pass
     untrainable: Collection[str] = ()
     penalties: Sequence[Penalty] = ()  # its own, each on a weight's name or on a layer's activity
     constraints: Sequence[Constraint] = ()

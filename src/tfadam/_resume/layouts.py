@@ -64,6 +64,16 @@ def positions_when_channels_first(channels: int, places: int) -> Array:
     return np.arange(channels * places).reshape(channels, places).T.ravel()
 
 
+def with_channels_first(axis: int, channels: int, length: int) -> Layout:
+    order = np.argsort(positions_when_channels_first(channels, length // channels))
+    side = "outputs" if axis == -1 else "inputs"
+    return Layout(f"{side} regrouped by {channels} channels", lambda array: array.take(order, axis))
+
+
+def flipped(spatial_rank: int) -> Layout:
+    return Layout("flipped", lambda kernel: np.flip(kernel, tuple(range(spatial_rank))))
+
+
 def dealt_rows(part_rows: Sequence[int]) -> Layout:
     """From the joined parts of a table that is looked up by "mod" to its rows in the order of their ids."""
     position_in_part, part = np.divmod(np.arange(sum(part_rows)), len(part_rows))

@@ -1,7 +1,9 @@
 """From a pair of layers to the copies that fill one from the other, and to what differs between them."""
 
+import dataclasses
+import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +20,18 @@ _MUST_AGREE = ("heads", "is_transposed", "recurrent_activation")
 _SHOULD_AGREE = ("epsilon", "momentum", "strides", "dilation_rate", "activation")
 
 
+class Evidence(str, enum.Enum):
+    """What shows that a link is right."""
+
+    OUTPUTS = "outputs agree"
+    EXPECTED = "as expected"
+    PLACE = "its place; unchecked"
+    GIVEN = "given; unchecked"
+    SHAPE = "its shape; unchecked"
+    NAME = "its name; unchecked"
+    ORDER = "the order; unchecked"
+
+
 class Link(NamedTuple):
     """`model[name][where] = layout(checkpoint[key])`, for the weight and for each of its moments."""
 
@@ -29,6 +43,7 @@ class Link(NamedTuple):
     doubt: str = ""
     reorders_features: bool = False
     offset: Array | None = None  # added to the weight alone
+    evidence: Evidence = Evidence.GIVEN
 
 
 @dataclass
@@ -39,6 +54,18 @@ class Links:
     refused: list[Layer] = field(default_factory=list)
     open_points: list[OpenPoint] = field(default_factory=list)
     flagged_frozen: set[str] = field(default_factory=set)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Links"]) -> "Links":
+        whole = cls()
+        for part in parts:
+            whole.links += part.links
+            whole.constants += part.constants
+            whole.refusals += part.refusals
+            whole.refused += part.refused
+            whole.open_points += part.open_points
+            whole.flagged_frozen |= part.flagged_frozen
+        return whole
 
 
 def shape_at(shape: Shape, where: Index) -> Shape:
@@ -55,6 +82,8 @@ def connect(
         into.refused += [stored, in_model]
         return
     into.open_points += _differences(stored, in_model)
+    if in_model.second_bias and len(stored.shapes.get("bias", ())) == 2:
+        in_model = _with_both_biases(in_model, in_model.second_bias)
     if stored.traits.get("trainable") is False:
         weights = [parts for role, parts in in_model.parts.items() if role not in STATISTICS]
         into.flagged_frozen.update(part.name for parts in weights for part in parts)
@@ -84,6 +113,13 @@ def connect(
     if stored.traits.get("forget_bias_is_assumed"):
         text = "A TensorFlow 1 LSTM cell does not store its forget_bias, so it is taken to be 1. Pass forget_bias."
         into.open_points.append(OpenPoint(Word.ASSUMED, text))
+
+
+def _with_both_biases(cell: Layer, second_bias: str) -> Layer:
+    """cuDNN's LSTM trains two biases, as torch's does."""
+    parts = [Part(name, layouts.row(number)) for number, name in enumerate((cell.parts["bias"][0].name, second_bias))]
+    shapes = cell.shapes | {"bias": (2, *cell.shapes["bias"])}
+    return dataclasses.replace(cell, shapes=shapes, parts=cell.parts | {"bias": parts}, second_bias=None)
 
 
 def _layout(source: Part, source_shape: Shape, keras_shape: Shape, target: Part, target_shape: Shape) -> Layout:
@@ -126,6 +162,8 @@ def _refusal(stored: Layer, in_model: Layer) -> str:
             )
         if stored.shapes.keys() != in_model.shapes.keys():
             return "only one of them has a bias"
+    if stored.kind is Kind.LSTM and len(stored.shapes.get("bias", ())) == 2 and not in_model.second_bias:
+        return "cuDNN's LSTM trains two biases that add up, so the model's one would move half as fast"
     is_recurrent = stored.kind in (Kind.LSTM, Kind.GRU, Kind.RNN)
     for trait in (*_MUST_AGREE, "activation") if is_recurrent else _MUST_AGREE:
         if _disagree(stored, in_model, trait):
@@ -136,8 +174,12 @@ def _refusal(stored: Layer, in_model: Layer) -> str:
 def _disagree(stored: Layer, in_model: Layer, trait: str) -> bool:
     theirs, ours = stored.traits.get(trait), in_model.traits.get(trait)
     if isinstance(theirs, float) and isinstance(ours, float):
-        return not math.isclose(theirs, ours, rel_tol=1e-5)
+        return not math.isclose(
+            theirs, ours, rel_tol=2e-3 if trait == "epsilon" else 1e-5
+        )  # Keras has 1.001e-5 for cuDNN
     if isinstance(theirs, (list, tuple)) and isinstance(ours, (list, tuple)):
+        if len(theirs) != len(ours):  # one side has an axis of length 1
+            return [each for each in theirs if each != 1] != [each for each in ours if each != 1]
         return list(theirs) != list(ours)
     return type(theirs) is type(ours) and isinstance(theirs, (str, int)) and theirs != ours
 
@@ -153,6 +195,9 @@ def _differences(stored: Layer, in_model: Layer) -> list[OpenPoint]:
             theirs, ours = round(1 - theirs, 9), round(1 - ours, 9)  # in the model's own terms
         word = Word.LAYERS if trait == "momentum" else Word.OUTPUTS
         points.append(OpenPoint(word, f"{in_model.name!r} has {trait} {ours}, but the run had {theirs}."))
+    if stored.traits.get("uses_moving_statistics") and not in_model.traits.get("stops_when_frozen"):
+        text = f"The run kept {in_model.name!r} on its moving statistics, also in training. Keep it in eval()."
+        points.append(OpenPoint(Word.LAYERS, text))
     if in_model.traits.get("padding_idx") is not None and not stored.traits.get("mask_zero"):
         text = (
             f"{in_model.name!r} has a padding_idx, whose row gets no gradient. In TensorFlow it does, so leave it out."

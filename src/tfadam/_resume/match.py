@@ -1,8 +1,8 @@
-"""Matching as a whole: first layer to layer, and then what remains, tensor to tensor."""
+"""Pairing without numbers, of only what is forced: first layer to layer, and then tensor to tensor."""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tfadam._messages import listed
@@ -10,7 +10,7 @@ from tfadam._resume import corrections as given
 from tfadam._resume import layouts, links, pairs, problems, variables
 from tfadam._resume.corrections import Corrections
 from tfadam._resume.layers import LOOSE, Constant, Kind, Layer, Model
-from tfadam._resume.links import Link, Links
+from tfadam._resume.links import Evidence, Link, Links
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.pairs import Rivals
 from tfadam._resume.words import Vocabulary
@@ -27,6 +27,7 @@ class Stored(NamedTuple):
     shapes: Mapping[str, Shape]  # of every tensor, also those in no layer
     may_flatten_channels_first: bool = False
     partitioned: Mapping[str, Partitions] = {}
+    optional: Collection[str] = ()  # keys that need no place
 
 
 class Match(NamedTuple):
@@ -35,14 +36,22 @@ class Match(NamedTuple):
     open_points: list[OpenPoint]
     problems: list[str]  # if there are any, the links are incomplete
     flagged_frozen: set[str]  # the names of the weights whose stored layer is not trainable
+    undecided: Sequence[Rivals] = ()  # layers that could be paired in several ways
+    notes: Sequence[str] = ()  # what is unchecked, and what the model leaves to its loss or its loader
 
 
-def automatic(stored: Stored, model: Model, corrections: Corrections) -> Match:
-    """Every weight on either side must find its place."""
+def automatic(stored: Stored, model: Model, corrections: Corrections, proven: Links) -> Match:
+    """Pairs what numbers have not. Every weight on either side must find its place."""
+    proven_keys = {link.key for link in proven.links}
+    proven_names = {link.name for link in proven.links} | {each.name for each in proven.constants}
+    open_entries = corrections._replace(
+        tensors={key: name for key, name in corrections.tensors.items() if key not in proven_keys},
+        layers={a: b for a, b in corrections.layers.items() if proven_keys.isdisjoint(a.tensor_names())},
+    )
     layers = _as_the_model_has_them(stored.layers, model, corrections)
-    known = _given_partners(layers, model, corrections)
-    settled_keys = corrections.tensors.keys() | corrections.skipped_keys
-    settled_names = {*corrections.tensors.values(), *corrections.kept_names}
+    known = _given_partners(layers, model, open_entries)
+    settled_keys = corrections.tensors.keys() | corrections.skipped_keys | proven_keys
+    settled_names = {*corrections.tensors.values(), *corrections.kept_names, *proven_names}
     partnered = {*known, *known.values()}
     free = Rivals(
         stored=[each for each in layers if each not in partnered and settled_keys.isdisjoint(each.tensor_names())],
@@ -50,41 +59,41 @@ def automatic(stored: Stored, model: Model, corrections: Corrections) -> Match:
             each for each in model.layers if each not in partnered and settled_names.isdisjoint(each.tensor_names())
         ],
     )
-    vocabulary = Vocabulary(layers, model.layers)
     groups = [group for group in free.divided(lambda layer: layer.signature).values() if not _are_tensors(group)]
-    by_layers = pairs.pair_up(groups, vocabulary, known)
+    by_layers = pairs.pair_up(groups, Vocabulary(layers, model.layers), model.forward)
     unresolved = {
-        layer
-        for group in (*by_layers.ambiguous, *by_layers.contradictory)
-        for layer in (*group.stored, *group.in_model)
+        layer for group in (*by_layers.ambiguous, *by_layers.contradictory) for side in group for layer in side
     }
-    taken = {*by_layers.partners, *by_layers.partners.values(), *unresolved}
+    taken = {*partnered, *by_layers.partners, *by_layers.partners.values(), *unresolved}
     remaining = Rivals(
         stored=[each for layer in layers if layer not in taken for each in _tensors_of(layer, settled_keys)],
         in_model=[each for layer in model.layers if layer not in taken for each in _tensors_of(layer, settled_names)],
     )
-    by_tensors = pairs.pair_up(_tensor_rivals(remaining), Vocabulary(*remaining), {})
+    by_tensors = pairs.pair_up(_tensor_rivals(remaining), Vocabulary(*remaining), model.forward)
 
-    made = _connect(by_layers.partners | by_tensors.partners, stored, model, corrections)
-    for rivals in by_layers.contradictory + by_tensors.contradictory:
-        made.refusals.append(problems.contradiction(rivals))
-    for rivals in by_layers.ambiguous + by_tensors.ambiguous:
-        made.refusals.append(problems.ambiguity(rivals, model))
-        unresolved.update(rivals.stored, rivals.in_model)
-    if assumed := by_layers.by_assumed_order + by_tensors.by_assumed_order:
-        partners = by_layers.partners | by_tensors.partners
-        made.open_points.append(
-            OpenPoint(Word.ORDER, problems.assumed_order({each: partners[each] for each in assumed}, model))
-        )
+    own = _connect(known | by_layers.partners | by_tensors.partners, stored, model, open_entries)
+    evidence = {
+        key: how for layer, how in (by_layers.evidence | by_tensors.evidence).items() for key in layer.tensor_names()
+    }
+    own.links = [link._replace(evidence=evidence.get(link.key, link.evidence)) for link in own.links]
+    made = Links.joined([proven, own])
+    contradictory = by_layers.contradictory + by_tensors.contradictory
+    ambiguous = by_layers.ambiguous + by_tensors.ambiguous
+    assumed = by_layers.by_assumed_order + by_tensors.by_assumed_order
+    made.refusals += map(problems.contradiction, contradictory)
+    made.refusals += [problems.ambiguity(rivals, model) for rivals in ambiguous]
+    if assumed:
+        made.open_points.append(OpenPoint(Word.ORDER, problems.assumed_order(assumed, model)))
+    unresolved.update(layer for group in (*ambiguous, *contradictory) for side in group for layer in side)
     explained = {name for layer in (*unresolved, *made.refused) for name in layer.tensor_names()}
-    left_over = _left_over(Rivals(list(layers), model.layers), made, corrections, explained)
+    left_over = _left_over(Rivals(list(layers), model.layers), made, corrections, explained | set(stored.optional))
     _link_by_given_layouts(left_over, made, stored, model, corrections)
     if left_over.stored or left_over.in_model:
         made.refusals.append(problems.left_over(left_over))
-    return _finished(made, stored, model, corrections)
+    return _finished(made, stored, model, corrections)._replace(undecided=[*assumed, *ambiguous, *contradictory])
 
 
-def as_named(stored: Stored, model: Model, corrections: Corrections) -> Match:
+def as_named(stored: Stored, model: Model, corrections: Corrections, proven: Links) -> Match:
     """Only what `names` places. A layer that is named in part is filled in part."""
     partners = _given_partners(_as_the_model_has_them(stored.layers, model, corrections), model, corrections)
     made = _connect(partners, stored, model, corrections)
@@ -93,6 +102,11 @@ def as_named(stored: Stored, model: Model, corrections: Corrections) -> Match:
     filled = {link.name for link in made.links}
     biases = {target.second_bias: target.parts.get("bias") for target in partners.values()}
     made.constants = [each for each in made.constants if (parts := biases.get(each.name)) and parts[0].name in filled]
+    proven_keys = {link.key for link in proven.links}
+    made.links = [*proven.links, *(link for link in made.links if link.key not in proven_keys)]
+    made.constants = list({each.name: each for each in (*made.constants, *proven.constants)}.values())
+    settled = [each for each in made.open_points if each.word is Word.ASSUMED and proven_keys >= named]
+    made.open_points = [each for each in (*proven.open_points, *made.open_points) if each not in settled]
     return _finished(made, stored, model, corrections)
 
 
@@ -180,9 +194,8 @@ def _tensors_of(layer: Layer, settled: set[str]) -> list[Layer]:
             kind=Kind.TENSOR,
             shapes={role: layer.shapes[role]},
             parts={role: parts},
-            positions=tuple((*position, number) for position in layer.positions),
+            position=None if layer.position is None else (*layer.position, number),
             words=(*layer.words, role),
-            follows=None,
         )
         for number, (role, parts) in enumerate(layer.parts.items())
         if parts[0].name not in settled
@@ -289,7 +302,7 @@ def _finished(made: Links, stored: Stored, model: Model, corrections: Correction
     found = [*corrections.problems, *made.refusals]
     made.links = [_in_order_of_ids(link, stored, corrections, found) for link in made.links]
     for link in made.links:
-        if link.reorders_features and stored.may_flatten_channels_first:
+        if link.reorders_features and stored.may_flatten_channels_first and link.evidence is not Evidence.OUTPUTS:
             link = link._replace(doubt="the stored model moves its channels, so its features may be in either order")
         if misfit := given.misfit(link, stored.shapes, model):
             found.append(misfit)

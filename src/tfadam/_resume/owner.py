@@ -1,105 +1,57 @@
 """Which of a checkpoint's optimizers, and which of its layers, belong to the model. A GAN's file has two of each."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Sequence
 
 from tfadam._messages import listed
-from tfadam._resume import corrections as given
-from tfadam._resume import keras_graph, match, stored
-from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.corrections import Corrections
 from tfadam._resume.layers import Layer, Model
-from tfadam._resume.match import Match, Stored
 from tfadam._resume.words import Vocabulary
 from tfadam.checkpoint._read import Contents, StoredAdam
 
 
-class Resolved(NamedTuple):
-    match: Match
-    state: StoredAdam | None
-
-
-def offered_by(contents: Contents) -> Stored:
-    return Stored(
-        layers=stored.layers_in(contents),
-        shapes={key: tensor.shape for key, tensor in contents.source.tensors.items()},
-        may_flatten_channels_first=keras_graph.may_flatten_channels_first(contents.source.config),
-        partitioned=contents.findings.partitioned,
-    )
-
-
-def misfit_error(contents: Contents, problems: Sequence[str]) -> ValueError:
-    lines = [f"- {problem.removesuffix('.')}." for problem in problems]
-    return ValueError("\n".join([f"{contents.source.path} does not fit the model. Nothing was changed.", *lines]))
-
-
-def resolve(
-    contents: Contents,
-    chosen: StoredAdam | None,
-    model: Model,
-    names: Names | None,
-    layouts: Layouts | None,
-    forget_bias: float | None = None,
-) -> Resolved:
-    offered = offered_by(contents)
-
-    def attempt(layers: Sequence[Layer]) -> Match:
-        corrections = given.read(names, layouts, offered.layers, offered.shapes, model, forget_bias)
-        return match.automatic(offered._replace(layers=layers), model, corrections)
-
-    found = attempt(offered.layers)
-    if found.problems and len(contents.optimizers) + len(contents.findings.other_optimizers) > 1:
-        candidates = contents.optimizers if chosen is None else [chosen]
-        found = _match_one_network(contents, candidates, offered.layers, model, attempt) or found
-    if found.problems:
-        raise misfit_error(contents, found.problems)
-    problems: list[str] = []
-    state = chosen or owner_of(contents, {link.key for link in found.links}, problems)
-    if problems:
-        raise misfit_error(contents, problems)
-    return Resolved(found, state)
-
-
-def _match_one_network(
-    contents: Contents,
-    candidates: Sequence[StoredAdam],
-    layers: Sequence[Layer],
-    model: Model,
-    attempt: Callable[[Sequence[Layer]], Match],
-) -> Match | None:
-    attempts: dict[frozenset[Layer], Match] = {}
-    for state in candidates:
-        for network in _networks(state, contents.optimizers, layers):
-            if frozenset(network) not in attempts:
-                attempts[frozenset(network)] = attempt(network)
-            if not attempts[frozenset(network)].problems:
-                break
+def network_of(
+    contents: Contents, chosen: StoredAdam | None, layers: Sequence[Layer], model: Model, corrections: Corrections
+) -> Sequence[Layer]:
+    """Returns the stored layers that the model stands for, in a file with several optimizers."""
+    if len(contents.optimizers) + len(contents.findings.other_optimizers) < 2:
+        return layers
+    ours = _matrix_sizes(model.layers, corrections.kept_names)
+    if _matrix_sizes(layers, corrections.skipped_keys) == ours:
+        return layers
+    named = {*corrections.tensors, *(key for layer in corrections.layers for key in layer.tensor_names())}
     fitting = {
-        network: found
-        for network, found in attempts.items()
-        if not found.problems
-        and {link.key for link in found.links} & {key for layer in network for key in layer.tensor_names()}
+        frozenset(network): network
+        for state in (contents.optimizers if chosen is None else [chosen])
+        for network in _networks(state, contents.optimizers, layers)
+        if _matrix_sizes(network, corrections.skipped_keys) == ours
+        and named <= {key for layer in network for key in layer.tensor_names()}
     }
-    if len(fitting) > 1:  # names that the model shares with only one of them may still tell
-        vocabulary = Vocabulary(layers, model.layers)
-        ours = {vocabulary.label(layer, with_automatic=False) for layer in model.layers}
-        named = {
-            network: found
-            for network, found in fitting.items()
-            if {vocabulary.label(layer, with_automatic=False) for layer in network} == ours
-        }
-        fitting = named or fitting
-    if len({frozenset(link.key for link in found.links) for found in fitting.values()}) > 1:
-        entries = [f"names={{{found.links[0].key!r}: {found.links[0].name!r}}}" for found in fitting.values()]
-        problem = f"it is ambiguous which of the file's networks this model is. Pass {' or '.join(entries)}"
-        return Match([], [], [], [problem], set())
-    if fitting:
-        return next(iter(fitting.values()))
-    return min(attempts.values(), key=lambda found: (-len(found.links), len("".join(found.problems))), default=None)
+    networks = [network for own, network in fitting.items() if not any(own < other for other in fitting)]
+    vocabulary = Vocabulary(layers, model.layers)
+    labels = set(map(vocabulary.label, model.layers))
+    networks = [network for network in networks if set(map(vocabulary.label, network)) == labels] or networks
+    if len(networks) > 1:
+        corrections.problems.append(
+            f"it is ambiguous which of the file's networks this model is: that of "
+            f"{' or that of '.join(repr(network[0].name) for network in networks)}. Pair one of its layers in names"
+        )
+    return networks[0] if networks else layers
+
+
+def _matrix_sizes(layers: Sequence[Layer], left_out: set[str]) -> list[int]:
+    """A cell's two kernels count as one, which they are in TensorFlow 1."""
+    sizes = [
+        sum(math.prod(shape) for role, shape in layer.shapes.items() if len(shape) > 1 and role != "bias")
+        for layer in layers
+        if left_out.isdisjoint(layer.tensor_names())
+    ]
+    return sorted(filter(None, sizes))
 
 
 def _networks(state: StoredAdam, optimizers: Sequence[StoredAdam], layers: Sequence[Layer]) -> Iterator[list[Layer]]:
-    """The layers that this optimizer's network may consist of, from the likeliest guess on."""
+    """Yields what an optimizer trains, with and without what others train too, and the frozen layers in its scope."""
     of_others = {key for other in optimizers if other is not state for key in other.m}
     own = [layer for layer in layers if any(key in state.m for key in layer.tensor_names())]
     untrained = [

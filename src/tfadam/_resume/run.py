@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
-from tfadam._resume import clipping, open_points, owner, penalties, table, training
+from tfadam._resume import clipping, open_points, pairing, penalties, table, training
 from tfadam._resume import settings as run_settings
 from tfadam._resume.clipping import Share
 from tfadam._resume.corrections import Layouts, Names
@@ -74,7 +74,11 @@ class Run(NamedTuple):
 
 
 def check_open_points(contents: Contents, points: list[OpenPoint], accepted: frozenset[Word]) -> None:
-    heading = f"The run from {contents.source.path} may not continue as it would have. Nothing was changed."
+    path = contents.source.path
+    if any(point.word is Word.OUTPUTS and point.word not in accepted for point in points):
+        heading = f"{path} does not fit the model. Nothing was changed."
+    else:
+        heading = f"The run from {path} may not continue as it would have. Nothing was changed."
     open_points.check(points, accepted, heading)
 
 
@@ -90,13 +94,21 @@ def open_run(path: Path) -> tuple[Contents, StoredAdam | None]:
 
 
 def prepare(
-    path: Path, model: Model, accept: Accept, names: Names | None, layouts: Layouts | None, keywords: Mapping[str, Any]
+    path: Path,
+    model: Model,
+    *,
+    expected: object,
+    accept: Accept,
+    names: Names | None,
+    layouts: Layouts | None,
+    keywords: Mapping[str, Any],
 ) -> Run:
     """Works out all that `resume` will do, and changes nothing. It raises if there is no pairing."""
     accepted = open_points.accepted_words(accept)
     given = run_settings.in_our_spelling(keywords)
     contents, chosen = open_run(path)
-    found, state = owner.resolve(contents, chosen, model, names, layouts, given.pop("forget_bias", None))
+    help_ = pairing.Help(names, layouts, given.pop("forget_bias", None), expected, accepted)
+    found, state = pairing.resolve(contents, chosen, model, help_)
     state = state and run_settings.with_given_betas(state, given)
     settings = run_settings.merged(contents, state, given)
     not_decayed = _not_decayed(contents, settings, given, found, model)
@@ -168,7 +180,7 @@ def _not_decayed(
         are_excluded = {link.key in entries for link in links}
         if len(are_excluded) > 1 and name not in names:
             problem = f"only some of {listed(link.key for link in links)} decay, but {name!r} holds them all"
-            raise owner.misfit_error(contents, [problem])
+            raise pairing.misfit_error(contents, [problem])
     return names | {link.name for link in found.links if link.key in entries}
 
 
@@ -182,7 +194,7 @@ def untrained(contents: Contents, found: Match, state: StoredAdam | None) -> set
         are_trained = {link.key in trained for link in links}
         if len(are_trained) > 1 or len({link.key in state.m for link in links}) > 1:
             problem = f"only some of {listed(link.key for link in links)} were trained, but {name!r} holds them all"
-            raise owner.misfit_error(contents, [problem])
+            raise pairing.misfit_error(contents, [problem])
         if are_trained == {False} and links[0].role not in STATISTICS:
             frozen.add(name)
     return frozen
@@ -213,7 +225,7 @@ def verify(contents: Contents, found: Match, state: AdamState | None) -> None:
             tensors[key].append(described[key])
     for key, (weight, *its_moments) in tensors.items():
         if not weight.is_numeric or any(moment.shape != weight.shape for moment in its_moments):
-            raise owner.misfit_error(contents, [f"{key!r} is not numeric, or its moments have another shape"])
+            raise pairing.misfit_error(contents, [f"{key!r} is not numeric, or its moments have another shape"])
         for tensor in (weight, *its_moments):
             for _ in tensor.chunks():
                 pass

@@ -5,6 +5,8 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from tfadam._resume import keras_graph, order, variables
 from tfadam._resume.layers import Layer
 from tfadam._resume.order import Assumed, Position
@@ -50,13 +52,15 @@ def variables_in(contents: Contents) -> list[Variable]:
 
 
 def _by_name(key: str, shape: Shape) -> Variable:
-    """TensorFlow 1 numbers its layers as they are called. Keys of other kinds come here through safetensors."""
+    """TensorFlow 1 numbers its layers as they are made. Keys of other kinds come here through safetensors."""
     *path, leaf = attribute_path(key) if key.endswith(VARIABLE_SUFFIX) else key.removesuffix(":0").split("/")
-    return Variable(key, leaf.strip("_"), shape, Place(tuple(path), positions=(order.from_names(path),)))
+    return Variable(key, leaf.strip("_"), shape, Place(tuple(path), position=order.from_names(path)))
 
 
 def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
     weights = [weight for weight in keras_h5.weights_in_order(source) if weight.key in shapes]
+    listed = {weight.key for weight in weights}
+    weights = _without_tied_copies(weights, source)
     configured: dict[str, list[keras_graph.GraphName]] = {}
     for name in keras_graph.all_names(source.config):
         configured.setdefault(name[0], []).append(name)
@@ -71,14 +75,29 @@ def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
         source.config, {holder[:depth] for holder in holders for depth in range(len(holder) + 1)}
     )
     layer_numbers = {layer: number for number, layer in enumerate(dict.fromkeys(weight.layer for weight in weights))}
+    # A subclassed model puts its own name before those of its layers, and lists them as they were made.
+    is_in_running_order = all(each.name.startswith((each.layer, "sequential")) for each in weights)
+    number = int if is_in_running_order else Assumed
     for weight, holder in zip(weights, holders):
         *scopes, leaf = weight.name.removesuffix(":0").split("/")
-        unconfigured = Place(holder, positions=((Assumed(layer_numbers[weight.layer]),),))
+        unconfigured = Place(holder, position=(number(layer_numbers[weight.layer]),))
         place = keras_graph.place_within(places.get(holder, unconfigured), _scopes_inside(holder[-1], scopes))
         leaf = leaf.removeprefix(f"{holder[-1]}_")  # Keras 1 writes dense_1_W
         yield Variable(weight.key, re.sub(r"_\d+$", "", leaf), shapes[weight.key], place)
-    listed = {weight.key for weight in weights}
     yield from (_by_name(key, shape) for key, shape in shapes.items() if key not in listed)
+
+
+def _without_tied_copies(weights: Sequence[keras_h5.Weight], source: Source) -> list[keras_h5.Weight]:
+    """A head that shares an embedding stores it again, under the name that it has in its own layer."""
+    at_home = {each.name: each.key for each in weights if each.layer in each.name.split("/")}
+
+    def is_a_copy(weight: keras_h5.Weight) -> bool:
+        original = at_home.get(weight.name, weight.key)
+        if weight.layer in weight.name.split("/") or original == weight.key:
+            return False
+        return np.array_equal(source.tensors[original].load(), source.tensors[weight.key].load())
+
+    return [weight for weight in weights if source.config or not is_a_copy(weight)]
 
 
 def _scopes_inside(layer: str, scopes: list[str]) -> list[str]:
@@ -99,13 +118,23 @@ def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[V
     places = keras_graph.places(
         source.config, {name[:depth] for name in holders.values() for depth in range(len(name) + 1)}
     )
+    model_name = _json.as_text(source.attributes.get("vars", {}).get("name"))
+    is_in_running_order = model_name.startswith("sequential") or "layers/input_layer/vars" in source.attributes
     for group, keys in groups.items():
         parts = [part for part in re.split(r"[/\\]", group) if part]
         holder = holders[group]
         if holder in places:
             place = keras_graph.place_within(places[holder], parts[2 * len(holder) :])  # each is "layers/NAME"
         else:
-            place = keras_graph.place_within(Place((), positions=((),)), parts)
+            place = keras_graph.place_within(Place((), position=()), parts)
+            if is_in_running_order and parts[0] == "layers":  # Keras numbers the layers of each class as it lists them
+                own = len(order.from_names(parts[:2]))
+                steps = place.position or ()
+                place = place._replace(
+                    position=tuple(
+                        int(each) if isinstance(each, int) and index < own else each for index, each in enumerate(steps)
+                    )
+                )
         if parts[-2:-1] == ["layers"] and not place.class_name:
             place = place._replace(class_name=re.sub(r"_\d+$", "", parts[-1]))
         if layer_name := _json.as_text(source.attributes.get(f"{group}/vars", {}).get("name")):
@@ -149,7 +178,7 @@ def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Va
         *scopes, own_name = graph.full_names.get(key, "").split("/")
         if key in paths:
             *path, leaf = paths[key]
-            place = Place(tuple(path), positions=(_position_of(path),), other_words=tuple(scopes))
+            place = Place(tuple(path), position=_position_of(path), other_words=tuple(scopes))
             place = place._replace(
                 class_name=scopes[-1] if scopes and re.match(r".*conv\dd|embedding", scopes[-1]) else ""
             )
@@ -160,9 +189,7 @@ def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Va
                 place = place._replace(graph_name=names[:depth] or names[-1:], config=config)
             yield Variable(key, own_name if leaf.isdecimal() else leaf.strip("_"), shape, place)
         else:  # Keras 3 can store a weight in its optimizer's list, and nowhere else
-            yield Variable(
-                key, own_name, shape, Place(tuple(scopes) or (key,), positions=(order.from_names(scopes, Assumed),))
-            )
+            yield Variable(key, own_name, shape, Place(tuple(scopes) or (key,), position=order.from_names(scopes)))
 
 
 def _keras_layers_on(path: Sequence[str], graph: ObjectGraph, source: Source) -> list[_json.Object]:

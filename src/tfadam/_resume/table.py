@@ -14,19 +14,32 @@ from tfadam._resume.open_points import OpenPoint
 from tfadam._state import Array, Shape
 
 
-class Row(NamedTuple):
+class _Copy(NamedTuple):
     source: str | None  # None for a parameter that gets a constant
     target: str
     layout: str
 
 
+class Row(_Copy):
+    """A tuple of `source`, `target` and `layout`. Its `evidence` says what shows that it is right."""
+
+    evidence: str = ""
+
+    @classmethod
+    def of(cls, source: str | None, target: str, layout: str, evidence: str) -> "Row":
+        row = cls(source, target, layout)
+        row.evidence = evidence
+        return row
+
+
 class Table(Sequence[Row]):
-    """A row of `source`, `target` and `layout` for each copy. Print it to see them, and the open points."""
+    """A row for each copy. Print it to see them, what is unchecked, and the open points."""
 
     def __init__(self, found: Match, points: Sequence[OpenPoint]) -> None:
         self.open_points = open_points.lines(points)
-        self._rows = [Row(link.key, link.name, _described(link)) for link in found.links]
-        self._rows += [Row(None, constant.name, "a constant, frozen") for constant in found.constants]
+        self.notes = list(found.notes)
+        self._rows = [Row.of(link.key, link.name, _described(link), link.evidence.value) for link in found.links]
+        self._rows += [Row.of(None, constant.name, "a constant, frozen", "") for constant in found.constants]
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -35,9 +48,11 @@ class Table(Sequence[Row]):
         return self._rows[index]
 
     def __repr__(self) -> str:
-        cells = [Row._fields, *((repr(row.source), repr(row.target), row.layout) for row in self._rows)]
+        cells = [(*Row._fields, "evidence")]
+        cells += [(repr(row.source), repr(row.target), row.layout, row.evidence) for row in self._rows]
         widths = [max(map(len, column)) for column in zip(*cells)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+        lines += ["", *self.notes] if self.notes else []
         return "\n".join([*lines, *(["", "Open points:", *self.open_points] if self.open_points else [])])
 
 
@@ -45,8 +60,8 @@ def _described(link: Link) -> str:
     steps = [link.layout.description] if link.layout.description else []
     if link.reorders_features:
         steps.append("features from channels last to channels first")
-    elif link.where and isinstance(link.where[0], slice):
-        steps.append(f"into rows {link.where[0].start}:{link.where[0].stop}")
+    elif link.where and isinstance(place := link.where[-1], slice):
+        steps.append(f"into {'rows' if len(link.where) == 1 else 'columns'} {place.start}:{place.stop}")
     elif link.where:
         steps.append("gates reordered")
     if link.offset is not None:

@@ -1,13 +1,16 @@
 """Recognising layers among variables that have TensorFlow's layouts: those of a checkpoint, of Keras and of flax."""
 
+import functools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from tfadam import _graph
 from tfadam._resume import layouts, order
-from tfadam._resume.layers import LOOSE, RECURRENT_KIND_BY_GATES, Kind, Layer, Part
+from tfadam._resume.layers import ATTENTION_OUTPUT, LOOSE, RECURRENT_KIND_BY_GATES, Kind, Layer, Part
+from tfadam._resume.layouts import Layout
 from tfadam._resume.order import Position
 from tfadam._state import Shape
 
@@ -41,9 +44,7 @@ class Place(NamedTuple):
     """What is known of a layer apart from its tensors."""
 
     path: tuple[str, ...]
-    positions: tuple[Position, ...] = ()
-    mirrored_position: Position | None = None
-    follows: tuple[str, ...] | int | None = None  # a layer's `graph_name`, or the number of an input
+    position: Position | None = None
     graph_name: tuple[str, ...] = ()  # of the layer in Keras's graph that it is, or is part of
     other_words: tuple[str, ...] = ()
     class_name: str = ""
@@ -55,9 +56,8 @@ class Place(NamedTuple):
         return any(word in name.lower().replace("_", "") for name in names)
 
     def inside(self, name: str, *steps: int | str) -> "Place":
-        mirrored = None if self.mirrored_position is None else (*self.mirrored_position, *steps)
-        positions = tuple((*position, *steps) for position in self.positions)
-        return self._replace(path=(*self.path, name), positions=positions, mirrored_position=mirrored)
+        position = None if self.position is None else (*self.position, *steps)
+        return self._replace(path=(*self.path, name), position=position)
 
 
 class Variable(NamedTuple):
@@ -75,11 +75,7 @@ def layers_of(variables: Iterable[Variable]) -> list[Layer]:
     by_path: dict[tuple[str, ...], list[Variable]] = defaultdict(list)
     for variable in variables:
         by_path[variable.place.path].append(variable)
-    found = [(members[0].place, layer) for members in by_path.values() for layer in _layers_at(members)]
-    last_layers = {place.graph_name: layer for place, layer in found}
-    for place, layer in found:
-        layer.follows = last_layers.get(place.follows) if isinstance(place.follows, tuple) else place.follows
-    return [layer for _, layer in found]
+    return [layer for members in by_path.values() for layer in _layers_at(members)]
 
 
 def _layers_at(members: list[Variable]) -> list[Layer]:
@@ -105,8 +101,7 @@ def new_layer(place: Place, kind: Kind, variables: Mapping[str, Variable], **sha
         shapes={role: shapes.get(role, variable.shape) for role, variable in variables.items()},
         parts={role: [Part(variable.name)] for role, variable in variables.items()},
         words=(*place.path, *place.other_words),
-        positions=place.positions,
-        mirrored_position=place.mirrored_position,
+        position=place.position,
         traits=traits,
     )
 
@@ -150,7 +145,15 @@ def _recognised(place: Place, by_role: dict[str, Variable]) -> list[Layer]:
 def _recurrent(place: Place, by_role: dict[str, Variable]) -> list[Layer]:
     units, width = by_role["recurrent_kernel"].shape
     kind = RECURRENT_KIND_BY_GATES.get(width // units if units else 0)
-    return [new_layer(place, kind, _only(by_role, "kernel", "recurrent_kernel", "bias"))] if kind else []
+    if kind is None:
+        return []
+    layer = new_layer(place, kind, _only(by_role, "kernel", "recurrent_kernel", "bias"))
+    if layer.shapes.get("bias") == (2 * width,):  # CuDNNLSTM or CuDNNGRU
+        layer.shapes["bias"] = (2, width)
+        from_cudnn = Layout("from cuDNN's order", functools.partial(_graph.from_cudnn, gates=width // units))
+        for role in "kernel", "recurrent_kernel":
+            layer.parts[role] = [Part(by_role[role].name, from_cudnn)]
+    return [layer]
 
 
 def _is_depthwise(place: Place, by_role: dict[str, Variable]) -> bool:
@@ -199,6 +202,7 @@ def _dense_or_convolution(place: Place, variables: dict[str, Variable]) -> Layer
         flat = (shape[0] * shape[1], shape[2]) if is_output else (shape[0], shape[1] * shape[2])
         layer = new_layer(place, Kind.DENSE, variables, kernel=flat, bias=flat[1:])
         layer.traits["heads"] = shape[0] if is_output else shape[1]
+        layer.words += (ATTENTION_OUTPUT,) if is_output else ()
         return layer
 
     layer = new_layer(place, Kind.CONVOLUTION, variables)
@@ -225,7 +229,7 @@ def as_fused_cell(dense: Layer, gates: int) -> Layer | None:
             "recurrent_kernel": [Part(kernel, layouts.part_of(0, inputs, rows).then(reordered))],
         },
         words=dense.words,
-        positions=dense.positions,
+        position=dense.position,
         forget_bias=1.0 if gates == 4 and "cudnn_compatible" not in dense.name else 0.0,
     )
     cell.traits["forget_bias_is_assumed"] = bool(cell.forget_bias)

@@ -10,16 +10,18 @@ from tfadam._resume.layers import Layer
 _AUTOMATIC = re.compile(
     r"|dense|linear|fullyconnected|(depthwise|separable)?conv(\dd)?(transpose)?|embed(ding)?|\w*normalization"
     r"|(batch|layer|group)norm|lstm|gru|(simple)?rnn|\w*cell|bidirectional|multihead\w*attention|sequential|functional"
-    r"|model|variable|layerwithweights|operations|vars"
+    r"|model|variable|layerwithweights|operations|vars|layers"
 )
 
 
 def _stems_and_numbers(words: Iterable[str]) -> list[tuple[str, int]]:
-    """`layer_3`, `Layer3` and `layer.3` are all ("layer", 3). A name without a number has the number 0."""
+    """`layer_3`, `Layer3`, `layer.3` and `layer_._3` are all ("layer", 3). A name without a number has the number 0."""
     found: list[tuple[str, int]] = []
     previous_stem = ""
     for word in words:
-        match = re.fullmatch(r"(.*?)(\d{0,9})", re.sub(r"[-_]", "", word.lower()), re.DOTALL)
+        match = re.fullmatch(
+            r"(.*?)(\d{0,9})", re.sub(r"(?<=query|value)_dense|(?<=key)_dense|[-_.]", "", word.lower()), re.DOTALL
+        )
         assert match is not None
         stem, digits = match.groups()
         if not stem and previous_stem:
@@ -32,11 +34,10 @@ def _stems_and_numbers(words: Iterable[str]) -> list[tuple[str, int]]:
 
 class Vocabulary:
     def __init__(self, stored: Sequence[Layer], in_model: Sequence[Layer]) -> None:
-        self._stored_numbers = self._numbers_by_stem(stored)
-        self._model_numbers = self._numbers_by_stem(in_model)
-        shared = self._stored_numbers.keys() & self._model_numbers.keys()
+        stored_numbers, model_numbers = self._numbers_by_stem(stored), self._numbers_by_stem(in_model)
+        shared = stored_numbers.keys() & model_numbers.keys()
         # If one side has block0 to block2 and the other block1 to block3, the numbers would mislead.
-        self._is_numbered_alike = {stem: self._stored_numbers[stem] == self._model_numbers[stem] for stem in shared}
+        self._is_numbered_alike = {stem: stored_numbers[stem] == model_numbers[stem] for stem in shared}
 
     @staticmethod
     def _numbers_by_stem(layers: Sequence[Layer]) -> dict[str, set[int]]:
@@ -46,11 +47,10 @@ class Vocabulary:
                 numbers[stem].add(number)
         return numbers
 
-    def label(self, layer: Layer, with_automatic: bool) -> frozenset[tuple[str, int | None]]:
+    def label(self, layer: Layer) -> frozenset[tuple[str, int | None]]:
         """Those of the layer's words that both sides use."""
         return frozenset(
             (stem, number if self._is_numbered_alike[stem] else None)
             for stem, number in _stems_and_numbers(layer.words)
-            if stem in self._is_numbered_alike
-            and (not _AUTOMATIC.fullmatch(stem) or (with_automatic and stem and len(self._stored_numbers[stem]) > 1))
+            if stem in self._is_numbered_alike and not _AUTOMATIC.fullmatch(stem)
         )

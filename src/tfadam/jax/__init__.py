@@ -1,7 +1,14 @@
 """TensorFlow's Adam as an optax transformation, and the way for a whole run from TensorFlow."""
 
+import typing as _typing
+
+from tfadam import _lazy
 from tfadam.jax._optimizer import adam, adamw
-from tfadam.jax._resume import match, resume
 from tfadam.jax._state import State
+
+if _typing.TYPE_CHECKING:
+    from tfadam.jax._resume import match, resume
+else:
+    __getattr__ = _lazy.getter(__name__, match="_resume", resume="_resume")
 
 __all__ = ["State", "adam", "adamw", "match", "resume"]

@@ -1,5 +1,6 @@
 """A tree of parameters as the matching sees it. flax keeps TensorFlow's layouts, except in its recurrent cells."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,9 @@ from tfadam._resume.clipping import Share
 from tfadam._resume.layers import RECURRENT_KIND_BY_GATES, Host, Kind, Layer, Model, Part
 from tfadam._resume.order import Position
 from tfadam._resume.variables import Place, Variable
+from tfadam.jax import _tracing
 from tfadam.jax._state import Tree, leaves_by_name
+from tfadam.jax._tracing import Apply
 
 _COLLECTIONS = ("params", "batch_stats")
 _NNX_LEAVES = ("value", "raw_value")
@@ -33,7 +36,9 @@ class _Jax(Host):
         return len(shares) == 1
 
 
-def describe(params: Tree) -> Model:
+def describe(params: Tree, apply: Apply | None, example: object) -> Model:
+    if example is not None and apply is None:
+        raise ValueError("example needs apply, a function that is called as apply(params, *example).")
     leaves = {name: leaf for name, leaf in leaves_by_name(params).items() if _is_float(leaf)}
     found = [_variable(name, jnp.shape(leaf)) for name, leaf in leaves.items()]
     by_cell: dict[tuple[str, ...], dict[str, Variable]] = defaultdict(dict)
@@ -48,7 +53,15 @@ def describe(params: Tree) -> Model:
         if layer.traits.get("is_transposed") and layer.shapes["kernel"][-1] == layer.shapes["kernel"][-2]:
             doubt = "flax flips a transposed convolution's kernel and swaps its channels, unless transpose_kernel=True"
             layer.parts["kernel"] = [part._replace(doubt=doubt) for part in layer.parts["kernel"]]
-    return Model(cells + others, {name: jnp.shape(leaf) for name, leaf in leaves.items()}, aliases={}, host=_Jax())
+    return Model(
+        layers=cells + others,
+        shapes={name: jnp.shape(leaf) for name, leaf in leaves.items()},
+        aliases={},
+        host=_Jax(),
+        forward=_tracing.trace(apply, params, leaves, example) if apply and example is not None else None,
+        trace=functools.partial(_tracing.made_up_pass, apply, params, leaves) if apply and example is None else None,
+        how_to_run="Pass apply and example, so that the model can be run." if example is None else "",
+    )
 
 
 def _is_float(leaf: jax.Array) -> bool:
@@ -65,16 +78,15 @@ def _variable(name: str, shape: tuple[int, ...]) -> Variable:
 
 
 def _place(path: tuple[str, ...]) -> Place:
-    return Place(path, positions=(tuple(step for name in path for step in _steps(name)),))
+    return Place(path, position=tuple(step for name in path for step in _steps(name)))
 
 
 def _steps(name: str) -> Position:
-    """Only a Sequential's numbers prove an order. Others follow creation: in Dense()(Dense()(x)), Dense_0 runs last."""
+    """flax's numbers follow creation, and prove no order: in Dense()(Dense()(x)), Dense_0 runs last."""
     part = order.attention_part(name)
     if part is not None:
         return ("attention", part)
-    is_in_a_sequential = re.fullmatch(r"layers_\d+", name)
-    return order.from_names([name], number=int if is_in_a_sequential else order.Assumed)
+    return order.from_names([name])
 
 
 def _cell(place: Place, members: Mapping[str, Variable]) -> Layer | None:
@@ -111,7 +123,7 @@ def _cell(place: Place, members: Mapping[str, Variable]) -> Layer | None:
         shapes,
         parts,
         words=place.path,
-        positions=place.positions,
+        position=place.position,
         refusal=_GRU_REFUSAL if kind is Kind.GRU else "",
     )
 

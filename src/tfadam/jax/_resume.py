@@ -20,6 +20,7 @@ from tfadam._state import Array
 from tfadam.jax._describe import describe
 from tfadam.jax._optimizer import Transformation, adam
 from tfadam.jax._state import State, Tree, leaves_by_name, placed_like, shaped_like, with_clock, zero_moment
+from tfadam.jax._tracing import Apply
 
 _OPTAX_SPELLING = {"beta1": "b1", "beta2": "b2", "epsilon": "eps"}
 
@@ -28,6 +29,9 @@ def resume(
     params: Tree,
     path: Path,
     *,
+    apply: Apply | None = None,
+    example: Any = None,
+    expected: Any = None,
     accept: Accept = (),
     names: Names | None = None,
     layouts: Layouts | None = None,
@@ -37,9 +41,18 @@ def resume(
 
     Leaves are named by their path, such as "Dense_0/kernel". For a model with batch norms, pass both collections,
     `params` and `batch_stats`, in one dict. The transformation leaves alone whatever the run did not train.
+    `apply(params, *example)` computes the outputs in inference, and lets the port be checked by numbers.
     `tfadam.torch.resume` describes the other arguments.
     """
-    prepared = run.prepare(path, describe(params), accept, names, layouts, settings)
+    prepared = run.prepare(
+        path,
+        describe(params, apply, example),
+        expected=expected,
+        accept=accept,
+        names=names,
+        layouts=layouts,
+        keywords=settings,
+    )
     prepared.check()
     transformation = _transformation(prepared, params)
 
@@ -66,13 +79,24 @@ def match(
     params: Tree,
     path: Path,
     *,
+    apply: Apply | None = None,
+    example: Any = None,
+    expected: Any = None,
     accept: Accept = (),
     names: Names | None = None,
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Table:
-    """Return the table of source, target and layout that `resume` would follow, with its open points."""
-    return run.prepare(path, describe(params), accept, names, layouts, settings).table()
+    """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    return run.prepare(
+        path,
+        describe(params, apply, example),
+        expected=expected,
+        accept=accept,
+        names=names,
+        layouts=layouts,
+        keywords=settings,
+    ).table()
 
 
 def _transformation(prepared: Run, params: Tree) -> Transformation:

@@ -1,5 +1,7 @@
 """TensorFlow 1's Adam, LazyAdam and their relatives as a Keras 3 optimizer."""
 
+import typing as _typing
+
 import keras as _keras
 
 if not hasattr(_keras, "ops"):
@@ -8,7 +10,12 @@ if not hasattr(_keras, "ops"):
         "tfadam.tensorflow.AdamOptimizer to compile."
     )
 
+from tfadam import _lazy
 from tfadam.keras._optimizer import Adam, AdamW
-from tfadam.keras._resume import match, resume
+
+if _typing.TYPE_CHECKING:
+    from tfadam.keras._resume import match, resume
+else:
+    __getattr__ = _lazy.getter(__name__, match="_resume", resume="_resume")
 
 __all__ = ["Adam", "AdamW", "match", "resume"]

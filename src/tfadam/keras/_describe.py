@@ -1,5 +1,6 @@
 """A Keras model as the matching sees it."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,11 +10,11 @@ import keras
 from tfadam._resume import keras_graph, variables
 from tfadam._resume.keras_graph import GraphName
 from tfadam._resume.layers import Host, Model
-from tfadam._resume.order import Assumed
 from tfadam._resume.variables import Place, Variable
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._pairing import keras_penalties
 from tfadam.checkpoint._pairing.found import Constraint, Penalty
+from tfadam.keras import _tracing
 from tfadam.keras._variables import dtype_of
 
 _TRAITS = ("epsilon", "momentum", "reset_after", "strides", "dilation_rate")
@@ -63,7 +64,7 @@ def _config_of(model: keras.Model) -> _json.Object:
     return json.loads(json.dumps(serialized, default=str))
 
 
-def describe(model: keras.Model) -> Described:
+def describe(model: keras.Model, example: object, needs_whole_example: bool) -> Described:
     if not isinstance(model, keras.Layer):
         raise TypeError(f"the model is a {type(model).__name__}, but must be a Keras 3 model.")
     if not model.built or not model.weights:
@@ -88,9 +89,9 @@ def describe(model: keras.Model) -> Described:
         if depth:
             outer = places[found.names[:depth]]
         elif is_chain and found.names:
-            depth, outer = 1, Place(found.names[:1], positions=((Assumed(numbers[found.names[0]]),),))
+            depth, outer = 1, Place(found.names[:1], position=(numbers[found.names[0]],))
         else:
-            outer = Place((), positions=((),))
+            outer = Place((), position=())
         place = keras_graph.place_within(outer, found.attributes[depth:])
         return place._replace(
             class_name=type(found.layer).__name__, config=_traits_of(found.layer), other_words=found.names[depth:]
@@ -106,6 +107,9 @@ def describe(model: keras.Model) -> Described:
             shapes={path: tuple(w.shape) for path, w in by_path.items()},
             aliases={},
             host=_Keras(),
+            forward=None if example is None else _tracing.trace(model, example, needs_whole_example),
+            trace=functools.partial(_tracing.made_up_pass, model) if example is None else None,
+            how_to_run="Pass example, so that the model can be run." if example is None else "",
             untrainable={path for path, w in by_path.items() if not w.trainable},
             penalties=list(_penalties(everything, weights)),
             constraints=[

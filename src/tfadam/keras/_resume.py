@@ -27,6 +27,8 @@ def resume(
     model: keras.Model,
     path: Path,
     *,
+    example: Any = None,
+    expected: Any = None,
     accept: Accept = (),
     names: Names | None = None,
     layouts: Layouts | None = None,
@@ -37,8 +39,10 @@ def resume(
     It is an `Adam`; for a `mixed_float16` model, inside the `LossScaleOptimizer` that `compile` would add.
     `tfadam.torch.resume` describes the arguments. Variables are named by their `path`.
     """
-    described = describe(model)
-    prepared = run.prepare(path, described.model, accept, names, layouts, settings)
+    described = describe(model, example, needs_whole_example=expected is not None)
+    prepared = run.prepare(
+        path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
+    )
     prepared.check()
     adam = Adam(**_keywords(prepared))
     adam.exclude_from_weight_decay([described.variables[name] for name in prepared.not_decayed])
@@ -67,13 +71,23 @@ def match(
     model: keras.Model,
     path: Path,
     *,
+    example: Any = None,
+    expected: Any = None,
     accept: Accept = (),
     names: Names | None = None,
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Table:
-    """Return the table of source, target and layout that `resume` would follow, with its open points."""
-    return run.prepare(path, describe(model).model, accept, names, layouts, settings).table()
+    """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    return run.prepare(
+        path,
+        describe(model, example, needs_whole_example=expected is not None).model,
+        expected=expected,
+        accept=accept,
+        names=names,
+        layouts=layouts,
+        keywords=settings,
+    ).table()
 
 
 def _keywords(prepared: Run) -> dict[str, Any]:

@@ -1,8 +1,15 @@
 """TensorFlow's Adam for PyTorch, and the way for a whole run from TensorFlow and back."""
 
+import typing as _typing
+
+from tfadam import _lazy
 from tfadam.torch._optimizer import Adam, AdamW
-from tfadam.torch._restore import restore
-from tfadam.torch._resume import match, resume
-from tfadam.torch._save import save
+
+if _typing.TYPE_CHECKING:
+    from tfadam.torch._restore import restore
+    from tfadam.torch._resume import match, resume
+    from tfadam.torch._save import save
+else:
+    __getattr__ = _lazy.getter(__name__, match="_resume", restore="_restore", resume="_resume", save="_save")
 
 __all__ = ["Adam", "AdamW", "match", "restore", "resume", "save"]

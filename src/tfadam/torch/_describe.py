@@ -1,15 +1,22 @@
 """A torch model as the matching sees it."""
 
+import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from tfadam._resume.layers import Layer, Model
-from tfadam._resume.order import Position
+from tfadam._backends.torch.tensors import is_distributed
+from tfadam._resume.layers import ATTENTION_OUTPUT, Layer, Model
+from tfadam._resume.order import Chained
+from tfadam._resume.port import ForwardPass
+from tfadam._state import Array
 from tfadam.torch import _layers, _structure, _tracing
+from tfadam.torch._features import FeatureOrders
 from tfadam.torch._host import Torch
-from tfadam.torch._tracing import Use
+from tfadam.torch._tracing import Trace
 
 _OUTPUT_PROJECTION = 3  # it runs after an attention's query, key and value
 
@@ -35,9 +42,15 @@ def tensors_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     return {names[id(tensor)]: tensor for _, tensor, _ in named}, aliases
 
 
-def describe(model: nn.Module, example: Any = None) -> Described:
+def describe(model: nn.Module, example: Any = None, needs_whole_example: bool = False) -> Described:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    is_sharded = any(map(is_distributed, model.parameters()))
+    if is_sharded and example is not None:
+        raise ValueError(
+            "example cannot be run on a sharded model, whose weights are others during a pass. Leave it out, and use "
+            "`match` on the model before it is sharded to check the port and to get names. Nothing was changed."
+        )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         if example is None:
             raise ValueError("the model has lazy modules that have not run yet. Pass example, or call the model once.")
@@ -45,14 +58,43 @@ def describe(model: nn.Module, example: Any = None) -> Described:
     tensors, aliases = tensors_of(model)
     names = {id(tensor): name for name, tensor in tensors.items()}
     model = _structure.unwrapped(model)
+    weights = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     if example is None:
-        uses, orders = None, _structure.feature_orders(model, names)
+        traced = Trace(None, {}, _structure.feature_orders(model, names))
     else:
-        traced = {
-            name: t for name, t in tensors.items() if isinstance(t, nn.Parameter) or name.endswith("running_mean")
-        }
-        uses, orders = _tracing.trace(model, traced, example)
+        traced = (_tracing.trace if needs_whole_example else _tracing.trace_a_few_samples)(model, weights, example)
+    layers = _layers_of(model, tensors, names, traced)
+    in_eval = {names[id(norm.running_mean)] for norm in _norms_kept_in_eval(model)}
+    for layer in layers:
+        layer.traits["stops_when_frozen"] = not in_eval.isdisjoint(layer.tensor_names())
+    described = Model(
+        layers=layers,
+        shapes={name: tuple(tensor.shape) for name, tensor in tensors.items()},
+        aliases=aliases,
+        host=Torch(model),
+        forward=traced.forward,
+        trace=None if example is not None or is_sharded else functools.partial(_made_up_pass, model, weights),
+        how_to_run="Pass example, so that the model can be run." if example is None and not is_sharded else "",
+        untrainable={name for name, tensor in tensors.items() if not tensor.requires_grad},
+    )
+    return Described(described, tensors)
 
+
+def _made_up_pass(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[Array]) -> ForwardPass | None:
+    like = next(iter(weights.values()))
+    example = tuple(
+        torch.tensor(each, dtype=like.dtype if each.dtype.kind == "f" else None, device=like.device).contiguous()
+        for each in arrays
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _tracing.trace(model, weights, example).forward
+    except Exception:  # the model does not take such inputs, and may say so in any way
+        return None
+
+
+def _layers_of(model: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[int, str], traced: Trace) -> list[Layer]:
     layers: list[Layer] = []
     placed: set[str] = set()
     for path, module, position in _structure.modules_with_positions(model):
@@ -62,31 +104,27 @@ def describe(model: nn.Module, example: Any = None) -> Described:
             for attribute, each in _layers.held_by(module, names).items()
             if each.name.startswith(prefix) and each.name not in placed
         }
-        found = _layers.layers_of(module, held, orders)
+        found = _layers.layers_of(module, held, traced.feature_orders)
+        plain = _layers.layers_of(module, held, FeatureOrders())
         placed.update(name for layer in found.values() for name in (*layer.tensor_names(), layer.second_bias or ""))
         is_attention_output = path[-1:] == ("out_proj",) and bool(layers) and layers[-1].words == (*path[:-1], "value")
         for number, (part, layer) in enumerate(found.items()):
             _name(layer, (*path, part) if part else path)
-            if is_attention_output:
-                _place(layer, position[:-1], _OUTPUT_PROJECTION, uses)
-            else:
-                _place(layer, position, number, uses)
+            layer.words += (ATTENTION_OUTPUT,) if is_attention_output else ()
+            layer.plain_parts = plain[part].parts
+            step = Chained(number) if isinstance(module, nn.RNNBase) else number
+            layer.position = (*position[:-1], _OUTPUT_PROJECTION) if is_attention_output else (*position, step)
         layers += found.values()
         for attribute, each in held.items():
             if each.name not in placed and isinstance(tensors[each.name], nn.Parameter):
-                layers.append(_layers.loose(each, module, uses.get(each.name) if uses else None, orders))
-                _name(layers[-1], (*path, attribute))
-                _place(layers[-1], (*position, attribute), 0, uses)
+                use = traced.uses.get(each.name)
+                layer = _layers.loose(each, module, use, traced.feature_orders)
+                layer.plain_parts = _layers.loose(each, module, use, FeatureOrders()).parts
+                _name(layer, (*path, attribute))
+                layer.position = (*position, attribute)
+                layers.append(layer)
                 placed.add(each.name)
-    if uses:
-        _add_feeders(layers, uses)
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    advice = "With example, the order of the calls may settle it. " if example is None else ""
-    untrainable = {name for name, tensor in tensors.items() if not tensor.requires_grad}
-    in_eval = {names[id(norm.running_mean)] for norm in _norms_kept_in_eval(model)}
-    for layer in layers:
-        layer.traits["stops_when_frozen"] = not in_eval.isdisjoint(layer.tensor_names())
-    return Described(Model(layers, shapes, aliases, Torch(model), advice, untrainable), tensors)
+    return layers
 
 
 def _norms_kept_in_eval(model: nn.Module) -> list[nn.Module]:
@@ -105,26 +143,3 @@ def _norms_kept_in_eval(model: nn.Module) -> list[nn.Module]:
 def _name(layer: Layer, path: tuple[str, ...]) -> None:
     layer.name = ".".join(path) or layer.tensor_names()[0]
     layer.words = path
-
-
-def _place(layer: Layer, position: Position, number: int, uses: Mapping[str, Use] | None) -> None:
-    """`number` orders the layers of one module, which may all run in one operation."""
-    if uses is None:
-        layer.positions = ((*position, number),)
-        layer.mirrored_position = layer.positions[0] if all(type(step) is int for step in position) else None
-        return
-    own = [uses[name] for name in layer.tensor_names() if name in uses]
-    if not own:
-        return
-    first = min(own, key=lambda use: use.call_rank)
-    layer.positions = ((first.call_rank, number),)
-    if first.graph_rank is not None and first.mirrored_rank is not None:
-        layer.positions += ((first.graph_rank, number),)
-        layer.mirrored_position = (first.mirrored_rank, number)
-
-
-def _add_feeders(layers: list[Layer], uses: Mapping[str, Use]) -> None:
-    holder = {name: layer for layer in layers for name in (*layer.tensor_names(), layer.second_bias)}
-    for layer in layers:
-        follows = next((uses[name].follows for name in layer.tensor_names() if name in uses), None)
-        layer.follows = holder.get(follows) if isinstance(follows, str) else follows

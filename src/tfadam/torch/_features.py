@@ -36,10 +36,11 @@ class FeatureOrders:
     of_inputs: dict[str, Array] = field(default_factory=dict)
     of_outputs: dict[str, Array] = field(default_factory=dict)
     unknown: set[str] = field(default_factory=set)
+    unknown_outputs: set[str] = field(default_factory=set)
 
 
 class Image(NamedTuple):
-    channel_axis: int
+    channel_axis: int | None  # None for an input that may have them first or last
 
 
 class Flattened(NamedTuple):
@@ -65,9 +66,10 @@ Form: TypeAlias = Image | Flattened | Projected | Unflattened | None
 
 
 def of_input(tensor: Tensor) -> Form:
-    """A colour image that the model takes with its channels first."""
-    is_such = tensor.ndim == 4 and tensor.shape[1] == 3 and tensor.shape[-1] not in (1, 3)
-    return Image(channel_axis=1) if is_such else None
+    """Only a colour image shows by its shape where its channels are."""
+    if tensor.ndim < 4 or 1 in (tensor.shape[1], tensor.shape[-1]) or tensor.shape[-1] == 3 != tensor.shape[1]:
+        return None
+    return Image(channel_axis=1 if tensor.shape[1] == 3 != tensor.shape[-1] else None)
 
 
 def after(
@@ -88,7 +90,11 @@ def after(
             orders.of_inputs |= dict.fromkeys(params, form.positions)
     if operation in _PROJECTIONS:
         return Projected(tuple(params)) if params else None
-    if isinstance(form, Image):
+    if isinstance(form, Image) and form.channel_axis is None:
+        if operation in _RESHAPES and output.ndim == 2:
+            return Flattened(None)
+        return form if output.ndim == tensor.ndim and operation not in _PERMUTATIONS else None
+    if isinstance(form, Image) and form.channel_axis is not None:
         return _image_after(operation, tensor, form.channel_axis, output)
     if isinstance(form, Unflattened):
         return form if output.ndim == tensor.ndim and operation not in _PERMUTATIONS else None

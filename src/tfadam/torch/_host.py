@@ -12,6 +12,8 @@ from tfadam._settings import Settings
 
 
 class Torch(Host):
+    may_move_axes = True
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
@@ -21,7 +23,9 @@ class Torch(Host):
 
     def can_clip(self, shares: Sequence[Share]) -> bool:
         is_sharded = any(map(tensors.is_distributed, self._model.parameters()))
-        return not is_sharded or all(share.rows is None for share in shares)
+        if len(shares) == 1:
+            return True
+        return not is_sharded and all(share.rows is not None for share in shares)
 
     def further_points(self, settings: Settings) -> Iterator[OpenPoint]:
         activation = getattr(getattr(self._model, "config", None), "hidden_act", None)

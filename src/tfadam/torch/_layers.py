@@ -24,6 +24,7 @@ FLATTEN_DOUBT = (
     "it may follow a flatten, which orders its features differently in torch. "
     "Pass example, or give (1, 0) if the model permutes to channels last"
 )
+_UNFLATTEN_DOUBT = "its outputs may become an image, which orders them differently in torch. Pass example"
 
 
 class Held(NamedTuple):
@@ -86,6 +87,8 @@ def _reordered(
 def _kernel(weight: Held, orders: FeatureOrders, rows: Array | None = None) -> Part:
     if weight.name in orders.unknown:
         return Part(weight.name, TRANSPOSED, doubt=FLATTEN_DOUBT, reorders_features=True)
+    if weight.name in orders.unknown_outputs:
+        return Part(weight.name, TRANSPOSED, doubt=_UNFLATTEN_DOUBT)
     columns = orders.of_inputs.get(weight.name)
     outputs = orders.of_outputs.get(weight.name)
     is_feature_order = columns is not None or outputs is not None

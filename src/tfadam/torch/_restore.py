@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tfadam import _state
 from tfadam._messages import listed
-from tfadam._resume import clipping, corrections, differences, match, open_points, owner, run, settings, table
+from tfadam._resume import clipping, corrections, differences, open_points, pairing, run, settings, table
 from tfadam._resume.corrections import Corrections, Layouts, Names
 from tfadam._resume.layers import STATISTICS, Model
 from tfadam._resume.match import Match
@@ -60,14 +60,14 @@ def restore(
         ]
         names = {key: names(key) for key in asked}
 
-    offered = owner.offered_by(contents)
+    offered = pairing.offered_by(contents)
     given = corrections.read(names, layouts, offered.layers, offered.shapes, described.model)
-    found = match.as_named(offered, described.model, given)
+    found = pairing.as_named(contents, offered, described.model, given)
     problems = [*found.problems, *_unplaced(found, given, trained, described.model, strict)]
     if adam is not None and state is None:
         state = _owner(contents, found, adam, described.tensors, problems)
     if problems:
-        raise owner.misfit_error(contents, problems)
+        raise pairing.misfit_error(contents, problems)
     _load.check_can_be_filled(described.tensors, found)
 
     points = [point for point in found.open_points if adam is not None or point.word is not Word.LAYERS]

@@ -23,6 +23,7 @@ def resume(
     path: Path,
     *,
     example: Any = None,
+    expected: Any = None,
     accept: Accept = (),
     names: Names | None = None,
     layouts: Layouts | None = None,
@@ -35,8 +36,10 @@ def resume(
 
     Args:
         path: Anything that `tfadam.checkpoint.read` takes, its result, or one of that result's optimizers.
-        example: An input, or a tuple or dict of inputs, for one forward pass that changes nothing. It shows the
-            order of the layers, and where the model flattens.
+        example: An input, or a tuple or dict of inputs, for one forward pass that changes nothing. The port
+            is checked against the stored architecture on inputs of its shape. By default it has the stored shape.
+        expected: The old program's output on `example` in inference, or a list of them in the order of the model's
+            outputs. It checks the result and chooses among pairings, also where the file has no architecture.
         accept: The words of the open points in spite of which to go on. The error ends with the list to paste.
         names: Corrections, from a stored key to a parameter's name. None skips a key, or lets a parameter stay.
         layouts: Corrections, by key or by name: an order of axes, a function of the array, or None for no change.
@@ -44,8 +47,10 @@ def resume(
         settings: Keywords of `Adam` or of `tfadam.Adam`, which override those in the file; and `step` and
             `forget_bias`, where the file does not state them.
     """
-    described = describe(model, example)
-    prepared = run.prepare(path, described.model, accept, names, layouts, settings)
+    described = describe(model, example, needs_whole_example=expected is not None)
+    prepared = run.prepare(
+        path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
+    )
     _load.check_can_be_filled(described.tensors, prepared.match)
     prepared.check()
     optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
@@ -65,13 +70,22 @@ def match(
     path: Path,
     *,
     example: Any = None,
+    expected: Any = None,
     accept: Accept = (),
     names: Names | None = None,
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Table:
-    """Return the table of source, target and layout that `resume` would follow, with its open points."""
-    return run.prepare(path, describe(model, example).model, accept, names, layouts, settings).table()
+    """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    return run.prepare(
+        path,
+        describe(model, example, needs_whole_example=expected is not None).model,
+        expected=expected,
+        accept=accept,
+        names=names,
+        layouts=layouts,
+        keywords=settings,
+    ).table()
 
 
 def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tfadam import _state
 from tfadam._backends.torch import tensors
-from tfadam._resume import back, open_points, owner, run
+from tfadam._resume import back, open_points, owner, pairing, run
 from tfadam._resume.corrections import Layouts, Names, misfit
 from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
@@ -60,7 +60,9 @@ def save(
         found = remembered._replace(open_points=[])  # they were accepted then
         state = chosen or _owner(contents, found)
     else:
-        found, state = owner.resolve(contents, chosen, describe(model, example).model, names, layouts)
+        found, state = pairing.resolve(
+            contents, chosen, describe(model, example).model, pairing.Help(names, layouts, accepted=accepted)
+        )
     for constant in found.constants:
         if not np.array_equal(tensors.whole_array(targets[constant.name]), constant.value):
             raise ValueError(
@@ -93,7 +95,7 @@ def _owner(contents: Contents, found: Match) -> StoredAdam | None:
     problems: list[str] = []
     state = owner.owner_of(contents, {link.key for link in found.links}, problems)
     if problems:
-        raise owner.misfit_error(contents, problems)
+        raise pairing.misfit_error(contents, problems)
     return state
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor, nn
 
 from tfadam._resume.layouts import positions_when_channels_first
-from tfadam._resume.order import Assumed, Position
+from tfadam._resume.order import Assumed, Chained, Position
 from tfadam.torch._features import FeatureOrders
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -36,7 +36,7 @@ def modules_with_positions(
     for number, (name, child) in enumerate(module.named_children()):
         step: int | str = name
         if _is_chain(module):
-            step = number
+            step = Chained(number)
         elif isinstance(module, (nn.ModuleList, nn.Sequential)):
             step = Assumed(number)
         yield from modules_with_positions(child, (*path, name), (*position, step))
@@ -65,6 +65,7 @@ def feature_orders(model: nn.Module, names: Mapping[int, str]) -> FeatureOrders:
         return [names[id(tensor)] for tensor in tensors if id(tensor) in names]
 
     settled: set[nn.Module] = set()
+    followed: set[nn.Module] = set()  # dense layers of which it is known what becomes of their outputs
     chains = [module for _, module, _ in modules_with_positions(model) if _is_chain(module)]
     for chain in chains:
         channels = None  # of the latest image; 0 after a dense layer; None if unknown
@@ -81,6 +82,7 @@ def feature_orders(model: nn.Module, names: Mapping[int, str]) -> FeatureOrders:
                 first, *space = module.unflattened_size
                 positions = positions_when_channels_first(int(first), math.prod(map(int, space)))
                 orders.of_outputs |= dict.fromkeys(names_in(*since_dense), positions)
+                followed.update(since_dense)
             elif width := _input_width(module):
                 if channels and is_flat and width > channels and width % channels == 0:
                     positions = positions_when_channels_first(channels, width // channels)
@@ -88,9 +90,13 @@ def feature_orders(model: nn.Module, names: Mapping[int, str]) -> FeatureOrders:
                 if isinstance(module, nn.Linear):
                     if channels is not None:
                         settled.add(module)
+                    followed.update(since_dense)
                     channels, is_flat, since_dense = 0, False, [module]
                 elif since_dense:
                     since_dense.append(module)
+        if chain is model:
+            followed.update(since_dense)
+    orders.unknown_outputs.update(names_in(*[dense for dense in _may_make_an_image(model) if dense not in followed]))
     orders.unknown.update(names_in(*[dense for dense in _may_take_an_image(model) if dense not in settled]))
     return orders
 
@@ -101,6 +107,19 @@ def _input_width(module: nn.Module) -> int | None:
     if isinstance(module, nn.BatchNorm1d):
         return module.num_features
     return module.normalized_shape[-1] if isinstance(module, (nn.LayerNorm, nn.RMSNorm)) else None
+
+
+def _may_make_an_image(model: nn.Module) -> list[nn.Linear]:
+    """Returns the dense layers whose outputs no other takes, and which a convolution could take in several places."""
+    counts = {module.in_channels for module in model.modules() if isinstance(module, CONVOLUTIONS)} - {1}
+    dense = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    widths = {each.in_features for each in dense}
+    return [
+        each
+        for each in dense
+        if each.out_features not in widths
+        and any(each.out_features % count == 0 and each.out_features >= 4 * count for count in counts)
+    ]
 
 
 def _may_take_an_image(model: nn.Module) -> list[nn.Linear]:

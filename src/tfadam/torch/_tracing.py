@@ -1,9 +1,7 @@
-"""One forward pass that changes nothing, and shows in what order and in what way a model uses its parameters."""
+"""One forward pass that changes nothing, recorded call by call, so that each call can run again on other numbers."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +9,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tfadam._resume import order
-from tfadam.torch import _features
+from tfadam._resume.port import ForwardPass, Value, user_line
+from tfadam.torch import _features, _replay
 from tfadam.torch._features import FeatureOrders, Form
+from tfadam.torch._replay import tensors_in
+
+_LARGE_EXAMPLE = 50_000  # elements
+_SAMPLES_KEPT = 2
+# These take only the shape, the type or the device of their last tensor.
+_LIKE_ANOTHER = ("type_as", "to", "view_as", "expand_as", "reshape_as")
 
 
 class Use(NamedTuple):
@@ -21,36 +25,36 @@ class Use(NamedTuple):
 
     operation: str
     takes_it_as_it_is: bool
-    call_rank: int
-    follows: str | int | None  # a parameter of the one layer that feeds it, or the number of an input
-    graph_rank: int | None = None  # None if it does not lead to an output
-    mirrored_rank: int | None = None
 
 
 class Trace(NamedTuple):
+    forward: ForwardPass | None  # None if the pass does something that cannot be followed
     uses: dict[str, Use]
     feature_orders: FeatureOrders
 
 
-@dataclass(eq=False)
-class _Value:
+class _Known(NamedTuple):
     """What is known of a tensor in the pass."""
 
+    value: Value
+    version: int
     depends_on_input: bool
-    inputs: Sequence["_Value"] = ()
     params: Sequence[str] = ()  # those that have gone into it without meeting an input yet
-    source: str | int | None = None
     form: Form = None
-    first_users_of: list[str] = field(default_factory=list)
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, params: Mapping[str, Tensor]) -> None:
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.values = WeakIdKeyDictionary({param: _Value(False, params=[name]) for name, param in params.items()})
+        self.known = WeakIdKeyDictionary()
+        for name, weight in weights.items():
+            params = [name] if isinstance(weight, nn.Parameter) or name.endswith("running_mean") else []
+            self.known[weight] = _Known(
+                Value(name, tuple(weight.shape), is_weight=True), _version(weight), False, params
+            )
         self.uses: dict[str, Use] = {}
         self.feature_orders = FeatureOrders()
-        self._param_ids = {name: id(param) for name, param in params.items()}
+        self.has_lost_track = False
 
     def __torch_function__(
         self,
@@ -59,49 +63,77 @@ class _Recorder(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         operation = getattr(func, "__name__", "").removesuffix(".default")
-        outputs = list(_tensors_in(args[0] if operation == "__setitem__" else result))
-        arguments = [(tensor, self.values[tensor]) for tensor in _tensors_in((args, kwargs)) if tensor in self.values]
-        if outputs and arguments:
-            self._record(operation, arguments, outputs)
+        tensors = list(tensors_in((args, kwargs)))
+        followed = tensors[:1] if operation in _LIKE_ANOTHER else tensors
+        arguments = [(tensor, self.known[tensor]) for tensor in followed if tensor in self.known]
+        if not arguments or operation.startswith("new_") or operation.endswith("_like"):
+            return func(*args, **kwargs)
+        was_changed_through_a_view = any(_version(tensor) != known.version for tensor, known in arguments)
+        call = _replay.Call(func, operation, args, kwargs, operands=[tensor for tensor, _ in arguments])
+        result = func(*args, **kwargs)
+        if outputs := list(tensors_in(args[0] if operation == "__setitem__" else result)):
+            self.has_lost_track |= was_changed_through_a_view and operation != "__setitem__"
+            self._record(call, arguments, outputs)
         return result
 
-    def _record(self, operation: str, arguments: list[tuple[Tensor, _Value]], outputs: list[Tensor]) -> None:
-        params = list(dict.fromkeys(name for _, value in arguments for name in value.params))
-        data = [(tensor, value) for tensor, value in arguments if value.depends_on_input]
-        if not data:
-            for output in outputs:
-                self.values[output] = _Value(False, params=params)
-            return
-        sources = {value.source for _, value in data}
-        follows = sources.pop() if len(sources) == 1 else None
-        new = [name for name in params if name not in self.uses]
-        given = {id(tensor) for tensor, _ in arguments}
-        call_rank = len(self.uses)
-        for name in new:
-            self.uses[name] = Use(operation, self._param_ids[name] in given, call_rank, follows)
-        call = _Value(True, inputs=[value for _, value in data], first_users_of=new)
-        forms = [(tensor, value.form) for tensor, value in data]
-        for output in outputs:
-            form = _features.after(operation, forms, params, output, self.feature_orders)
-            self.values[output] = _Value(True, inputs=[call], source=params[-1] if params else follows, form=form)
+    def _record(self, call: _replay.Call, arguments: list[tuple[Tensor, _Known]], outputs: list[Tensor]) -> None:
+        params = list(dict.fromkeys(name for _, known in arguments for name in known.params))
+        forms = [(tensor, known.form) for tensor, known in arguments if known.depends_on_input]
+        step = Value(
+            name=call.operation.strip("_"),
+            shape=tuple(outputs[0].shape) if len(outputs) == 1 else None,
+            operands=[known.value for _, known in arguments],
+            compute=call,
+            line=user_line(),
+            settings=call.settings(),
+            dropout_rates=call.dropout_rates(),
+        )
+        as_they_are = {known.value.name for _, known in arguments if known.value.is_weight}
+        for name in params if forms else ():
+            self.uses.setdefault(name, Use(call.operation, name in as_they_are))
+        for number, output in enumerate(outputs):
+            value = step if len(outputs) == 1 else step.item(number, tuple(output.shape))
+            form = _features.after(call.operation, forms, params, output, self.feature_orders) if forms else None
+            known = _Known(value, _version(output), bool(forms), () if forms else params, form)
+            # A call may return a weight itself, which stays that weight.
+            if output not in self.known or not self.known[output].value.is_weight:
+                self.known[output] = known
 
 
-def trace(model: nn.Module, params: Mapping[str, Tensor], example: Any) -> Trace:
-    recorder = _Recorder(params)
-    for number, tensor in enumerate(_tensors_in(example)):
-        recorder.values[tensor] = _Value(True, source=number, form=_features.of_input(tensor))
-    with _changing_nothing(model), recorder:
-        result = call(model, example)
-    outputs = [recorder.values[tensor] for tensor in _tensors_in(result) if tensor in recorder.values]
-    in_order = _ranks(order.inputs_first(outputs, lambda value: value.inputs))
-    mirrored = _ranks(order.inputs_first(outputs[::-1], lambda value: value.inputs[::-1]))
-    uses = {
-        name: use._replace(graph_rank=in_order.get(name), mirrored_rank=mirrored.get(name))
-        for name, use in recorder.uses.items()
-    }
-    return Trace(uses, recorder.feature_orders)
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def trace(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trace:
+    example = _replay.with_tensors(example, lambda tensor: tensor.detach().clone())  # the model may write to its input
+    inputs = list(tensors_in(example))
+    arrays = [] if any(each.is_meta for each in inputs) else [_replay.as_array(each).copy() for each in inputs]
+    values = [Value("input", tuple(each.shape)) for each in inputs]
+    with _changing_nothing(model):
+        recorder = _Recorder(weights)
+        for tensor, value in zip(inputs, values):
+            recorder.known[tensor] = _Known(value, _version(tensor), True, form=_features.of_input(tensor))
+        with recorder:
+            result = call(model, example)
+    outputs = [recorder.known[tensor].value for tensor in tensors_in(result) if tensor in recorder.known]
+    forward = ForwardPass(values, arrays, outputs, lambda name: _replay.as_array(weights[name]))
+    can_be_run = arrays and outputs and not recorder.has_lost_track
+    return Trace(forward if can_be_run else None, recorder.uses, recorder.feature_orders)
+
+
+def trace_a_few_samples(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trace:
+    """Two samples show as much as a whole batch, at a fraction of the cost."""
+    tensors = list(tensors_in(example))
+    if (
+        sum(each.numel() for each in tensors) > _LARGE_EXAMPLE
+        and len({each.shape[:1] for each in tensors}) == 1
+        and tensors[0].ndim != 3
+    ):
+        with contextlib.suppress(Exception):  # the model may be written for one size of batch
+            return trace(model, weights, _replay.with_tensors(example, lambda tensor: tensor[:_SAMPLES_KEPT]))
+    return trace(model, weights, example)
 
 
 def build_lazy_modules(model: nn.Module, example: Any) -> None:
@@ -113,20 +145,6 @@ def call(model: nn.Module, example: Any) -> object:
     if isinstance(example, Mapping):
         return model(**example)
     return model(*example) if type(example) in (tuple, list) else model(example)
-
-
-def _ranks(values: Sequence[_Value]) -> dict[str, int]:
-    return {name: rank for rank, value in enumerate(values) for name in value.first_users_of}
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from _tensors_in([getattr(value, each.name, None) for each in dataclasses.fields(value)])
 
 
 @contextlib.contextmanager

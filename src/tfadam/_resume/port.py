@@ -1,0 +1,116 @@
+"""One forward pass of the user's model, recorded so that any part of it can run again on other weights."""
+
+import functools
+import itertools
+import operator
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tfadam._graph import inputs_first
+from tfadam._state import Array, Shape
+
+_LIBRARIES = ("torch", "contextlib", "functools")
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in the pass: `compute(*operands)` in float32, on NumPy arrays. An input or a weight has no `compute`."""
+
+    name: str  # of the operation, or of the weight
+    shape: Shape | None  # None for the tuple of an operation that has several results
+    operands: Sequence["Value"] = ()
+    compute: Callable[..., Any] | None = None
+    is_weight: bool = False
+    line: str = ""  # in the user's code, as "model.py:31"
+    settings: dict[str, object] = field(default_factory=dict)
+    dropout_rates: Sequence[float] = ()  # what it would drop in training
+
+    def item(self, number: int, shape: Shape) -> "Value":
+        return Value("", shape, [self], lambda results: results[number], line=self.line)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value}" for name, value in self.settings.items())
+        return f"{self.name}({shown})" if shown else self.name
+
+
+class Use(NamedTuple):
+    rank: int  # among the pass's uses of weights
+    upstream: int  # a bit for the rank of each use that leads to it
+
+
+@dataclass
+class ForwardPass:
+    inputs: list[Value]
+    example: list[Array]
+    outputs: list[Value]
+    own_weight: Callable[[str], Array]  # what the model holds now
+    shows_dropout: bool = True
+
+    @functools.cached_property
+    def values(self) -> list[Value]:
+        """Those that lead to the outputs, each after its operands."""
+        return inputs_first([*self.inputs, *self.outputs], lambda value: value.operands)
+
+    @functools.cached_property
+    def from_inputs(self) -> set[Value]:
+        found = set(self.inputs)
+        for value in self.values:
+            if not found.isdisjoint(value.operands):
+                found.add(value)
+        return found
+
+    @functools.cached_property
+    def uses(self) -> dict[Value, list[str]]:
+        """The weights that meet the data at each value, in running order."""
+        uses = {}
+        for value in self.values:
+            if value in self.from_inputs:
+                others = [each for each in value.operands if each not in self.from_inputs]
+                if names := [each.name for each in inputs_first(others, lambda each: each.operands) if each.is_weight]:
+                    uses[value] = names
+        return uses
+
+    @functools.cached_property
+    def first_uses(self) -> dict[str, Use]:
+        ranks = {value: rank for rank, value in enumerate(self.uses)}
+        upstream: dict[Value, int] = {}
+        found: dict[str, Use] = {}
+        for value in self.values:
+            upstream[value] = functools.reduce(operator.or_, (upstream[each] for each in value.operands), 0)
+            for name in self.uses.get(value, ()):
+                found.setdefault(name, Use(ranks[value], upstream[value]))
+            if value in ranks:
+                upstream[value] |= 1 << ranks[value]
+        return found
+
+    def run(self, weight: Callable[[str], Array], inputs: Sequence[Array]) -> list[Array]:
+        """Returns the outputs. It holds each value only while that is needed."""
+        takers = Counter(operand for value in self.values for operand in value.operands) + Counter(self.outputs)
+        arrays: dict[Value, Any] = dict(zip(self.inputs, inputs))
+        for value in self.values:
+            if value.is_weight:
+                arrays[value] = weight(value.name)
+            elif value.compute is not None:
+                arrays[value] = value.compute(*(arrays[each] for each in value.operands))
+            for operand in value.operands:
+                takers[operand] -= 1
+                if not takers[operand]:
+                    del arrays[operand]
+        return [arrays[value] for value in self.outputs]
+
+
+def user_line() -> str:
+    """Returns the innermost line of the running model that is in no framework, if it has one."""
+    frames = traceback.walk_stack(sys._getframe())
+    packages = ((str(frame.f_globals.get("__name__")).partition(".")[0], frame, line) for frame, line in frames)
+    for package, frame, line in itertools.dropwhile(lambda each: each[0] == "tfadam", packages):
+        if package == "tfadam":
+            break
+        if package not in _LIBRARIES:
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""

@@ -1,0 +1,93 @@
+"""Checking a finished pairing on the real weights: quietly, loudly, and on padded sequences."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tfadam._graph import Node
+from tfadam._resume.proof import agreement, diagnosis, endings, probes, unknowns
+from tfadam._resume.proof.probes import Feed
+from tfadam._resume.proof.search import Outcome
+from tfadam._resume.proof.sides import KeySet, ModelSide, StoredSide
+from tfadam._resume.proof.walk import Stage, Values, Verdict, Walk
+from tfadam._state import Array
+
+# Only small variances show a wrong epsilon, and only large numbers tell ReLU from ReLU6. Those also round more.
+_TOLERANCE_BY_LOUDNESS = {1.0: 1e-4, 30.0: 1e-2}
+_TOLERANCE_FROM_END_TO_END = 2e-3
+_MOST_FAULTS = 3
+
+
+def faults(
+    stored: StoredSide, side: ModelSide, feed: Feed, outcome: Outcome, weight: Callable[[str], Array], of_others: KeySet
+) -> list[str]:
+    example = side.forward.example
+    takes_ids = [bool(entry and entry.vocabulary) for entry in feed]
+    for loudness, tolerance in _TOLERANCE_BY_LOUDNESS.items():
+        if loudness > 1 and all(takes_ids):
+            continue
+        walk = Walk(stored, side, feed, probes.inputs(example, feed, loudness), weight, tolerance)
+        if found := list(_differences(walk, outcome, of_others)):
+            return [f"On large inputs: {text}" if loudness > 1 else text for text in found]
+    if any(takes_ids) or any(node.op == "any" for node in stored.graph.nodes):
+        inputs = probes.inputs(example, feed, padded=True)
+        walk = Walk(stored, side, feed, inputs, weight, _TOLERANCE_FROM_END_TO_END)
+        return list(
+            _differences_when_padded(
+                walk, outcome, [entry.arranged(each) for entry, each in zip(feed, inputs) if entry]
+            )
+        )
+    return []
+
+
+def _stages(walk: Walk, outcome: Outcome, compares: bool) -> Iterator[Stage]:
+    """Yields each stage. The caller may change its values before the next runs."""
+    values: Values = {}
+    adopted: dict[Node, Array] = {}
+    for number, choice in enumerate(outcome.choices):
+        stage = walk.advance(number, values, choice.proposal.made, compares)
+        yield stage
+        values = stage.values
+        if usable := [each for each in choice.adoptions if values[each.value] is not None]:
+            adopted |= {each.node: unknowns.adopted_array(each, stage) for each in usable}
+            walk.adopt(dict(adopted))
+
+
+def _differences(walk: Walk, outcome: Outcome, of_others: KeySet) -> Iterator[str]:
+    count = 0
+    values: Values = {}
+    for number, (choice, stage) in enumerate(zip(outcome.choices, _stages(walk, outcome, compares=True), strict=True)):
+        values = stage.values
+        if number and choice.verdict is Verdict.AGREES and stage.verdict is Verdict.DIFFERS:
+            yield diagnosis.of_layer(walk, number, stage, choice.proposal)
+            count += 1
+            overruled = walk.overrule(number, stage, choice.proposal.keys)
+            if overruled is None or count == _MOST_FAULTS:
+                return
+            values.update(overruled.values)
+    for output, ending in outcome.endings.items():
+        if not endings.holds(walk, values[output], ending):
+            yield diagnosis.of_output(walk, output, values, of_others)
+
+
+def _differences_when_padded(walk: Walk, outcome: Outcome, inputs: Sequence[Array]) -> Iterator[str]:
+    """Only the outputs count, and those only where there is no padding: a loss leaves the others out."""
+    values: Values = {}
+    for stage in _stages(walk, outcome, compares=False):
+        values = stage.values
+    for output, ending in outcome.endings.items():
+        ours, theirs = values[output], ending.array(walk)
+        found = None if ours is None or theirs is None else agreement.closest(theirs, ours)
+        if found is None or theirs is None:
+            continue
+        gaps = np.abs(found[1] - theirs)
+        if any(each.shape[:2] == theirs.shape[:2] for each in inputs) and theirs.ndim > 2:
+            gaps[-1, (theirs.shape[1] + 1) // 2 :] = 0
+        if (gap := np.nan_to_num(gaps).max()) > agreement.limit(theirs, walk.tolerance):
+            has_mask = any("mask" in name for node in walk.stored.graph.nodes for name in node.named)
+            cause = (
+                "The run masks them, and the model must too."
+                if has_mask
+                else "The run does not treat them as the model does."
+            )
+            yield f"The outputs differ by {gap:.2g} on sequences that end in zeros. {cause}"

@@ -1,0 +1,111 @@
+"""The pass of an `apply` function, from its jaxpr, so that each equation can run again on other numbers."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tfadam._resume.port import ForwardPass, Value
+from tfadam._state import Array
+from tfadam.jax._state import Tree, leaves_by_name, shaped_like
+
+Apply = Callable[..., object]
+
+_CALLS = ("pjit", "jit", "closed_call", "core_call", "checkpoint", "remat", "custom_jvp_call", "custom_vjp_call")
+_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "tfadam"))
+_SHOWN_SETTINGS = {"window_strides": "strides", "padding": "pads"}
+
+
+def trace(apply: Apply, params: Tree, weights: Mapping[str, jax.Array], example: object) -> ForwardPass:
+    """`weights` are the floating-point leaves. The others are constants."""
+    arguments = tuple(example) if isinstance(example, (tuple, list)) else (example,)
+    leaves, structure = jax.tree.flatten(arguments)
+    arrays = [_as_array(jnp.asarray(each)) for each in leaves]
+
+    def flat(own_weights: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> object:
+        named = leaves_by_name(params) | dict(zip(weights, own_weights))
+        return apply(shaped_like(params, named.values()), *jax.tree.unflatten(structure, inputs))
+
+    closed = jax.make_jaxpr(flat)(list(weights.values()), arrays)
+    inputs = [Value("input", each.shape) for each in arrays]
+    own = [Value(name, jnp.shape(each), is_weight=True) for name, each in weights.items()]
+    outputs = _values(closed, [*own, *inputs])
+    return ForwardPass(inputs, arrays, outputs, lambda name: _as_array(weights[name]), shows_dropout=False)
+
+
+def made_up_pass(
+    apply: Apply, params: Tree, weights: Mapping[str, jax.Array], arrays: list[Array]
+) -> ForwardPass | None:
+    try:
+        return trace(apply, params, weights, arrays)
+    except Exception:  # the function does not take such inputs, and may say so in any way
+        return None
+
+
+def _as_array(array: Any) -> Any:
+    if jnp.issubdtype(getattr(array, "dtype", np.float32), jax.dtypes.prng_key):
+        return array
+    array = np.asarray(array)
+    return array.astype(np.float32, copy=False) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def _constant(array: Any, dtype: Any = None) -> Value:
+    return Value("", np.shape(array), compute=lambda: _as_array(array if dtype is None else np.asarray(array, dtype)))
+
+
+def _values(closed: Any, arguments: Sequence[Value]) -> list[Value]:
+    """Returns the results of a jaxpr, with or without constants. Calls of other jaxprs are opened."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    values |= dict(zip(jaxpr.constvars, map(_constant, getattr(closed, "consts", ()))))
+
+    def value_of(atom: Any) -> Value:
+        return _constant(atom.val, atom.aval.dtype) if hasattr(atom, "val") else values[atom]
+
+    for equation in jaxpr.eqns:
+        operands = [value_of(each) for each in equation.invars]
+        shapes = [tuple(each.aval.shape) for each in equation.outvars]
+        if equation.primitive.name in _CALLS:
+            results = _values(equation.params.get("jaxpr") or equation.params["call_jaxpr"], operands)
+        else:
+            step = Value(
+                name=equation.primitive.name,
+                shape=None if equation.primitive.multiple_results else shapes[0],
+                operands=operands,
+                compute=_Equation(equation),
+                line=_line(equation),
+                settings={
+                    shown: equation.params[name] for name, shown in _SHOWN_SETTINGS.items() if name in equation.params
+                },
+            )
+            results = [step] if step.shape is not None else [step.item(*each) for each in enumerate(shapes)]
+        values.update(zip(equation.outvars, results))
+    return [value_of(each) for each in jaxpr.outvars]
+
+
+def _line(equation: Any) -> str:
+    traceback = equation.source_info.traceback
+    frames = [
+        each
+        for each in (traceback.frames if traceback else ())
+        if not any(name in each.file_name for name in _LIBRARIES)
+    ]
+    frames = [each for each in frames if not each.file_name.endswith(("contextlib.py", "functools.py"))]
+    return f"{os.path.basename(frames[0].file_name)}:{frames[0].line_num}" if frames else ""
+
+
+class _Equation:
+    def __init__(self, equation: Any) -> None:
+        self._primitive = equation.primitive
+        self._params = {
+            name: np.dtype(np.float32) if isinstance(each, np.dtype) and jnp.issubdtype(each, jnp.floating) else each
+            for name, each in equation.params.items()
+        }
+
+    def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
+        with jax.default_device(jax.devices("cpu")[0]):
+            result = self._primitive.bind(*map(jnp.asarray, arrays), **self._params)
+        return tuple(map(_as_array, result)) if self._primitive.multiple_results else _as_array(result)

@@ -1,0 +1,209 @@
+"""A Keras model's pass, from the graph of its layers, so that each can run again on other numbers."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfadam._graph import inputs_first
+from tfadam._resume.port import ForwardPass, Value
+from tfadam._state import Array
+from tfadam.keras._variables import dtype_of
+
+_SHOWN_SETTINGS = ("activation", "strides", "padding", "dilation_rate", "epsilon", "negative_slope", "max_value")
+_MOST_SAMPLES = 2
+
+
+def trace(model: keras.Layer, example: Any, needs_whole_example: bool = True) -> ForwardPass:
+    arrays = [_as_array(each) for each in keras.tree.flatten(example)]
+    if not needs_whole_example and _declared_batch(model) is None and len({each.shape[:1] for each in arrays}) == 1:
+        arrays = [each[:_MOST_SAMPLES] for each in arrays]
+    inputs = [Value("input", each.shape) for each in arrays]
+    tracer = _Tracer(model)
+    with _leaving_no_calls_behind(model):
+        symbols = [keras.KerasTensor(each.shape, each.dtype.name) for each in arrays]
+        tracer.values |= dict(zip(map(id, symbols), inputs))
+        argument = keras.tree.pack_sequence_as(example, symbols)
+        result = model(argument)
+        outputs = tracer.call(model, (argument,), {}, keras.tree.flatten(result))
+    return ForwardPass(inputs, arrays, outputs, lambda path: _as_array(tracer.variables[path]), tracer.sees_every_layer)
+
+
+def made_up_pass(model: keras.Layer, arrays: list[Array]) -> ForwardPass | None:
+    """The model's own shapes and types go before the stored ones, where it declares them."""
+    declared = getattr(model, "inputs", None) if isinstance(model, (keras.Function, keras.Sequential)) else None
+    if declared:
+        stored_shapes = [each.shape for each in arrays if each.ndim] * len(declared)
+        arrays = [np.ones(_filled(each.shape, stored), each.dtype) for each, stored in zip(declared, stored_shapes)]
+    structure = getattr(model, "_inputs_struct", None)  # Keras has no public way to it
+    example = (
+        keras.tree.pack_sequence_as(structure, arrays)
+        if structure is not None
+        else arrays[0]
+        if len(arrays) == 1
+        else arrays
+    )
+    try:
+        return trace(model, example)
+    except Exception:  # the model does not take such inputs, and may say so in any way
+        return None
+
+
+def _filled(declared: Sequence[int | None], stored: Sequence[int]) -> list[int]:
+    return [size or (stored[axis] if axis < len(stored) else _MOST_SAMPLES) for axis, size in enumerate(declared)]
+
+
+def _declared_batch(model: keras.Layer) -> int | None:
+    return model.inputs[0].shape[0] if isinstance(model, (keras.Function, keras.Sequential)) else None
+
+
+def _as_array(tensor: Any) -> Array:
+    array = np.asarray(keras.ops.convert_to_numpy(tensor))
+    return array.astype(np.float32, copy=False) if "float" in array.dtype.name else array
+
+
+def _symbols_in(tree: object) -> list[keras.KerasTensor]:
+    return [each for each in keras.tree.flatten(tree) if isinstance(each, keras.KerasTensor)]
+
+
+class _Tracer:
+    def __init__(self, model: keras.Layer) -> None:
+        self.variables = {each.path: each for each in model.weights if "float" in dtype_of(each)}
+        self._weights = {path: Value(path, tuple(each.shape), is_weight=True) for path, each in self.variables.items()}
+        self.values: dict[int, Value] = {}  # by the identity of a symbolic tensor
+        self._alive: list[object] = []  # so that no identity is used twice
+        self.sees_every_layer = True
+
+    def call(
+        self,
+        operation: keras.Operation,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        results: Sequence[keras.KerasTensor],
+    ) -> list[Value]:
+        operands = [self.values[id(each)] for each in _symbols_in((args, kwargs))]
+        self._alive += [args, kwargs, results]
+        if inner := self._inner_graph(operation, args, kwargs):
+            inputs, outputs = inner
+            self._alive.append(inner)
+            return self._graph(dict(zip(map(id, inputs), operands)), outputs)
+        variables = [each for each in getattr(operation, "weights", ()) if each.path in self.variables]
+        weights = [self._weights[each.path] for each in variables]
+        shapes = [tuple(size or _MOST_SAMPLES for size in each.shape) for each in results]
+        step = Value(
+            name=type(operation).__name__,
+            shape=shapes[0] if len(shapes) == 1 else None,
+            operands=[*operands, *weights],
+            compute=_Call(operation, args, kwargs, variables),
+            settings={
+                name: getattr(value, "__name__", value)
+                for name in _SHOWN_SETTINGS
+                if (value := getattr(operation, name, None))
+            },
+            dropout_rates=_dropout_rates(operation),
+        )
+        return [step] if len(shapes) == 1 else [step.item(number, shape) for number, shape in enumerate(shapes)]
+
+    def _inner_graph(
+        self, operation: keras.Operation, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[list[keras.KerasTensor], list[keras.KerasTensor]] | None:
+        """Returns the inputs and outputs of a model, or of a layer of the user's own that consists of others."""
+        if not isinstance(operation, keras.Layer) or not operation._flatten_layers(include_self=False):
+            return None
+        if isinstance(operation, (keras.Function, keras.Sequential)) and type(operation).call.__module__.startswith(
+            "keras"
+        ):
+            given = args[0] if args else None
+            if len(_symbols_in((args, kwargs))) == len(_symbols_in(given)) == len(operation.inputs):
+                return operation.inputs, operation.outputs
+            return None
+        if type(operation).__module__.startswith("keras."):
+            return None
+        args, kwargs = keras.tree.map_structure(
+            lambda each: keras.KerasTensor(each.shape, each.dtype) if isinstance(each, keras.KerasTensor) else each,
+            (tuple(args), dict(kwargs)),
+        )
+        try:
+            outputs = keras.tree.flatten(operation.call(*args, **kwargs))
+            has_own_weights = bool(operation._trainable_variables or operation._non_trainable_variables)
+            if not has_own_weights and all(isinstance(each, keras.KerasTensor) for each in outputs):
+                return _symbols_in((args, kwargs)), outputs
+        except Exception:  # it computes with the backend's own functions, which take no symbolic tensors
+            pass
+        self.sees_every_layer = False
+        return None
+
+    def _graph(self, given: Mapping[int, Value], outputs: Sequence[keras.KerasTensor]) -> list[Value]:
+        def makers(symbols: Sequence[keras.KerasTensor]) -> list[Any]:
+            histories = [each._keras_history for each in symbols if id(each) not in given]
+            return [history.operation._inbound_nodes[history.node_index] for history in histories]
+
+        self.values |= given
+        for node in inputs_first(makers(outputs), lambda node: makers(node.input_tensors)):
+            values = self.call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+            self.values |= dict(zip(map(id, node.outputs), values))
+        return [self.values[id(each)] for each in outputs]
+
+
+class _Call:
+    def __init__(
+        self,
+        operation: keras.Operation,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        variables: Sequence[keras.Variable],
+    ) -> None:
+        self._operation = operation
+        self._arguments = (tuple(args), {name: False if name == "training" else each for name, each in kwargs.items()})
+        self._variables = variables
+
+    def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
+        with keras.device("cpu"), _in_float32(self._operation):
+            tensors = iter([keras.ops.convert_to_tensor(np.array(each, order="C")) for each in arrays])
+            args, kwargs = keras.tree.map_structure(
+                lambda each: next(tensors) if isinstance(each, keras.KerasTensor) else each, self._arguments
+            )
+            keeps_a_copy = isinstance(self._operation, keras.layers.Normalization) and bool(self._variables)
+            try:
+                with keras.StatelessScope(state_mapping=list(zip(self._variables, tensors))):
+                    if keeps_a_copy:
+                        self._operation.finalize_state()
+                    results = tuple(map(_as_array, keras.tree.flatten(self._operation(*args, **kwargs))))
+            finally:
+                if keeps_a_copy:
+                    self._operation.finalize_state()
+        return results[0] if len(results) == 1 else results
+
+
+def _dropout_rates(operation: keras.Operation) -> list[float]:
+    layers = operation._flatten_layers() if isinstance(operation, keras.Layer) else []
+    of_cells = [each for each in layers if type(each).__name__.endswith("Cell")]
+    rates = [getattr(each, name, 0.0) for each in of_cells for name in ("dropout", "recurrent_dropout")]
+    rates += [each.dropout for each in layers if isinstance(each, keras.layers.Attention)]
+    return [*rates, *(each.rate for each in layers if "Dropout" in type(each).__name__ and hasattr(each, "rate"))]
+
+
+@contextlib.contextmanager
+def _in_float32(operation: keras.Operation) -> Iterator[None]:
+    layers = operation._flatten_layers() if isinstance(operation, keras.Layer) else []
+    policies = {layer: layer.dtype_policy for layer in layers if layer.dtype_policy.name.startswith("mixed")}
+    try:
+        for layer in policies:
+            layer.dtype_policy = "float32"
+        yield
+    finally:
+        for layer, policy in policies.items():
+            layer.dtype_policy = policy
+
+
+@contextlib.contextmanager
+def _leaving_no_calls_behind(model: keras.Layer) -> Iterator[None]:
+    """A symbolic call is noted in each layer, and would show in the model's summary and its configuration."""
+    counts = {layer: (len(layer._inbound_nodes), len(layer._outbound_nodes)) for layer in model._flatten_layers()}
+    try:
+        yield
+    finally:
+        for layer, (inbound, outbound) in counts.items():
+            del layer._inbound_nodes[inbound:], layer._outbound_nodes[outbound:]
