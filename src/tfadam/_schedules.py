@@ -236,6 +236,21 @@ class LinearWarmup(StoredSchedule):
 
 
 @dataclass(frozen=True)
+class WarmUp(StoredSchedule):
+    """The rate of transformers' `create_optimizer`. The schedule after the warm-up starts from its own step 0."""
+
+    initial_learning_rate: float
+    decay_schedule_fn: StoredSchedule
+    warmup_steps: float
+    power: float = 1.0
+
+    def at(self, step: Number, f: _Math) -> Number:
+        warmup_steps = f.float32(self.warmup_steps)
+        rising = f.float32(self.initial_learning_rate) * (step / warmup_steps) ** f.float32(self.power)
+        return f.where(step < warmup_steps, rising, self.decay_schedule_fn.at(step - warmup_steps, f))
+
+
+@dataclass(frozen=True)
 class DecayByStepSize(StoredSchedule):
     """A weight decay that is scaled by the bias-corrected rate, as in keras-bert's AdamWarmup."""
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
-from tfadam._resume import clipping, open_points, pairing, penalties, table, training
+from tfadam._resume import clipping, exclusions, open_points, pairing, penalties, table, training
 from tfadam._resume import settings as run_settings
 from tfadam._resume.clipping import Share
 from tfadam._resume.corrections import Layouts, Names
@@ -27,8 +26,6 @@ from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam
 from tfadam.checkpoint._stored import Tensors
 
 Path: TypeAlias = str | os.PathLike[str] | Checkpoint | StoredAdam
-
-_NOT_DECAYED_IN_BERT = re.compile("LayerNorm|layer_norm|bias")
 
 
 class Run(NamedTuple):
@@ -159,29 +156,12 @@ def points_of_training(
 def _not_decayed(
     contents: Contents, settings: dict[str, Any], given: Mapping[str, Any], found: Match, model: Model
 ) -> set[str]:
-    """Takes the exclusions out of the settings. They may be stored keys or names in the model."""
-    exclusions = settings.pop(EXCLUSIONS, None)
-    if (
-        exclusions is None
-        and settings.get("variant") == "bert"
-        and settings.get("weight_decay")
-        and "mask" not in given
-    ):
-        return {link.name for link in found.links if _NOT_DECAYED_IN_BERT.search(link.key)}
-    entries = {exclusions} if isinstance(exclusions, str) else set(exclusions or ())
-    names = {model.aliases.get(entry, entry) for entry in entries} & model.shapes.keys()
-    keys = {link.key for link in found.links}
-    unknown = [entry for entry in entries if entry not in keys and model.aliases.get(entry, entry) not in names]
-    if unknown and EXCLUSIONS in given:
-        raise ValueError(
-            f"{EXCLUSIONS} has {listed(unknown)}, but takes whole names, such as {next(iter(model.shapes))!r}."
-        )
-    for name, links in table.by_name(found.links).items():
-        are_excluded = {link.key in entries for link in links}
-        if len(are_excluded) > 1 and name not in names:
-            problem = f"only some of {listed(link.key for link in links)} decay, but {name!r} holds them all"
-            raise pairing.misfit_error(contents, [problem])
-    return names | {link.name for link in found.links if link.key in entries}
+    """Takes the exclusions out of the settings."""
+    entries = settings.pop(EXCLUSIONS, None)
+    if entries is None and settings.get("variant") == "bert" and settings.get("weight_decay") and "mask" not in given:
+        return {link.name for link in found.links if any(word in link.key for word in exclusions.OF_BERT)}
+    entries = [entries] if isinstance(entries, str) else list(entries or ())
+    return exclusions.not_decayed(contents, found, model, entries, are_given=EXCLUSIONS in given)
 
 
 def untrained(contents: Contents, found: Match, state: StoredAdam | None) -> set[str]:

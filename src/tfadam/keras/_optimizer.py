@@ -1,6 +1,8 @@
 """The Keras optimizer."""
 
+import dataclasses
 import importlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -54,6 +56,15 @@ _ATTRIBUTE_OF_SETTING = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class _Exclusions:
+    identities: frozenset[int]
+    patterns: tuple[str, ...]
+
+    def cover(self, variable: keras.Variable) -> bool:
+        return id(variable) in self.identities or any(re.search(each, variable.name) for each in self.patterns)
+
+
 @keras.saving.register_keras_serializable(package="tfadam")
 class Adam(keras.optimizers.Optimizer):
     """TensorFlow's Adam for `model.compile`. `tfadam.Adam` gives the equations and the options.
@@ -68,6 +79,9 @@ class Adam(keras.optimizers.Optimizer):
     """
 
     __module__ = "tfadam.keras"  # the name in saved models
+
+    _takes_late_exclusions = False  # from `resume`, which builds the optimizer, until the first step
+    _late_exclusions: "_Exclusions | None" = None
 
     def __init__(
         self,
@@ -141,8 +155,22 @@ class Adam(keras.optimizers.Optimizer):
         vhat = self._velocity_hats[index] if self._velocity_hats else None
         return VariableState(w=variable, m=self._momentums[index], v=self._velocities[index], vhat=vhat)
 
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[keras.Variable] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """As Keras's. After `resume` it works until the first step, and adds to what `resume` has excluded."""
+        if self._takes_late_exclusions:
+            self._late_exclusions = _Exclusions(frozenset(map(id, var_list or ())), tuple(var_names or ()))
+        else:
+            super().exclude_from_weight_decay(var_list, var_names)
+
+    def _use_weight_decay(self, variable: keras.Variable) -> bool:
+        is_excluded_late = self._late_exclusions is not None and self._late_exclusions.cover(variable)
+        return not is_excluded_late and super()._use_weight_decay(variable)
+
     def apply(self, grads: Sequence[Number], trainable_variables: Sequence[keras.Variable] | None = None) -> None:
         """As Keras's."""
+        self._takes_late_exclusions = False  # a traced step would not see a later change
         with self._stepper.uninterrupted():
             super().apply(grads, trainable_variables)
 
@@ -310,3 +338,7 @@ def set_clock(optimizer: Adam, clock: Clock, pending_batches: int = 0) -> None:
     optimizer._beta1_power.assign(clock.beta1_power)
     optimizer._beta2_power.assign(clock.beta2_power)
     optimizer._count_is_known.assign(float(clock.step is not None))
+
+
+def allow_late_exclusions(optimizer: Adam) -> None:
+    optimizer._takes_late_exclusions = True

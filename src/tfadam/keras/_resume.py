@@ -46,6 +46,7 @@ def resume(
     prepared.check()
     adam = Adam(**_keywords(prepared))
     adam.exclude_from_weight_decay([described.variables[name] for name in prepared.not_decayed])
+    _optimizer.allow_late_exclusions(adam)
     optimizer = adam
     if model.dtype_policy.name == "mixed_float16":
         options = prepared.found.loss_scale_options if prepared.found else {}

@@ -7,7 +7,7 @@ _KERAS_OWN = {
     "adadelta", "adafactor", "adagrad", "adam", "adamax", "adamw", "ftrl", "lamb", "lion", "muon", "nadam",
     "rmsprop", "schedulefreeadamw", "sgd", "lossscale",
 }  # fmt: skip
-_ADAMS = {"adam", "adamw", "lazyadam", "tfadam"}
+_ADAMS = {"adam", "adamw", "adamweightdecay", "lazyadam", "tfadam"}
 _OTHERS = (_KERAS_OWN - _ADAMS - {"lossscale"}) | {
     "adabelief", "adabound", "adagradda", "addsign", "cocob", "conditionalgradient", "lars", "momentum", "momentumw",
     "novograd", "powersign", "proximaladagrad", "radam", "rectifiedadam", "sgdw", "yogi",

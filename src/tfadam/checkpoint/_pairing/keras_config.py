@@ -62,7 +62,7 @@ class Compiled(NamedTuple):
         class_name = _json.as_text(outer.get("class_name"))
         config = _json.as_object(outer.get("config"))
         rate = config.get("learning_rate")
-        has_custom_rate = isinstance(rate, dict) and _keras_schedule(rate) is None
+        has_custom_rate = isinstance(rate, dict) and (_keras_schedule(rate) is None or _is_from_transformers(rate))
         is_custom = bool(class_name) and (not classes.is_keras_own(class_name) or not _is_from_keras(outer))
         wrapped = config.get("inner_optimizer") or config.get("optimizer")
         if not wrapped:
@@ -99,6 +99,10 @@ class Compiled(NamedTuple):
 
 def _is_from_keras(serialized: _json.Object) -> bool:
     return "module" not in serialized or _json.as_text(serialized["module"]).startswith(("keras", "tf_keras"))
+
+
+def _is_from_transformers(serialized: object) -> bool:
+    return _json.as_text(_json.as_object(serialized).get("module")).startswith("transformers.")
 
 
 def _is_number(value: object) -> bool:
@@ -169,6 +173,11 @@ def _keras_schedule(serialized: _json.Object) -> StoredSchedule | None:
     config = _json.as_object(serialized.get("config"))
     if class_name == "StoredSchedule" or class_name == "tfadam>StoredSchedule":
         return _schedules.from_data(config) if "schedule" in config else None
+    if class_name == "WarmUp" and _is_from_transformers(serialized):  # other libraries' count differently
+        later = _keras_schedule(_json.as_object(config.get("decay_schedule_fn")))
+        numbers = {name: config.get(name) for name in ("initial_learning_rate", "warmup_steps", "power")}
+        given = {name: value for name, value in numbers.items() if isinstance(value, (int, float))}
+        return _schedules.WarmUp(decay_schedule_fn=later, **given) if later and given == numbers else None
     kind = _schedules.KERAS_SCHEDULES.get(class_name)
     if kind is None or not _is_from_keras(serialized):
         return None
@@ -205,6 +214,9 @@ def _add_decay(found: Found, compiled: Compiled) -> set[str]:
             sentence = f"Only variables whose names contain one of {config['weight_decay_pattern']} decayed."
             found.lacks(Topic.DECAY_EXCLUSIONS, sentence)
         return _WARMUP_KEYS
+    if classes.plain(compiled.class_name) == "adamweightdecay":
+        _add_decay_of_transformers(found, config)
+        return {"weight_decay_rate"}
     is_addons = compiled.is_legacy and classes.plain(compiled.class_name) == "adamw"
     if compiled.is_legacy and not is_addons:
         return set()
@@ -217,6 +229,21 @@ def _add_decay(found: Found, compiled: Compiled) -> set[str]:
         if not is_addons:
             found.lacks(Topic.DECAY_EXCLUSIONS)
     return {"weight_decay", "exclude_from_weight_decay"}
+
+
+def _add_decay_of_transformers(found: Found, config: _json.Object) -> None:
+    """AdamWeightDecay is a legacy class, but its decay is that of Keras's AdamW: first, and scaled by the rate."""
+    found.settings["variant"] = "keras"
+    usual = 'create_optimizer excludes ["LayerNorm", "layer_norm", "bias"].'
+    if not _is_number(config.get("weight_decay_rate")):
+        found.lacks(Topic.DECAY, "The run used AdamWeightDecay, but its weight_decay_rate is not stored.")
+    else:
+        found.settings["weight_decay"] = config["weight_decay_rate"]
+        if not _is_from_transformers(config.get("learning_rate")) and config.keys().isdisjoint(CLIP_LIMITS):
+            found.lacks(
+                Topic.CLIPPING, "The Model Garden's AdamWeightDecay has a global_clipnorm of 1, and does not store it."
+            )
+    found.lacks(Topic.DECAY_EXCLUSIONS, f"AdamWeightDecay does not store which variables did not decay. {usual}")
 
 
 def add_decay_exclusions(found: Found, compiled: Compiled, names: dict[str, str]) -> None:

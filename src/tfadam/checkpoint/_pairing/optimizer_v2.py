@@ -58,7 +58,8 @@ def adam(
         found.step = source.count(found.counter)
     if "learning_rate" not in found.settings:
         found.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
-    if "weight_decay" in found.settings and "exclude_from_weight_decay" not in described.config:
+    is_noted = Topic.DECAY_EXCLUSIONS in found.unsupported
+    if "weight_decay" in found.settings and not is_noted and "exclude_from_weight_decay" not in described.config:
         found.lacks(Topic.DECAY_EXCLUSIONS)
     elif classes.plain(class_name) == "adamw" and "weight_decay" not in described.config:
         found.lacks(Topic.DECAY, "The weight decay came from a schedule or a function, which is not stored.")

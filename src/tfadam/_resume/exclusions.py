@@ -1,0 +1,61 @@
+"""Which weights do not decay: whole names, or the patterns that the old program had."""
+
+import re
+from collections.abc import Collection
+
+from tfadam._messages import listed
+from tfadam._resume import pairing, stored, table, variables
+from tfadam._resume.layers import Model
+from tfadam._resume.match import Match
+from tfadam._resume.settings import EXCLUSIONS
+from tfadam.checkpoint._formats.source import Naming
+from tfadam.checkpoint._pairing import keras_h5, keras_layers, objects
+from tfadam.checkpoint._read import Contents
+
+OF_BERT = ("LayerNorm", "layer_norm", "bias")
+
+
+def not_decayed(contents: Contents, found: Match, model: Model, entries: Collection[str], are_given: bool) -> set[str]:
+    """Returns names in the model. An entry is a stored key, a name in the model, or else a pattern."""
+    names = {model.aliases.get(entry, entry) for entry in entries} & model.shapes.keys()
+    keys = set(entries) & contents.source.tensors.keys()
+    patterns = [entry for entry in entries if entry not in keys and model.aliases.get(entry, entry) not in names]
+    if patterns and are_given:
+        written = _names_as_written(contents)
+        keys |= {key for key, name in written.items() if any(_is_in(pattern, name) for pattern in patterns)}
+        if not names and keys.isdisjoint(link.key for link in found.links):
+            raise ValueError(
+                f"{EXCLUSIONS} has {listed(patterns)}, which no weight's name contains. The run's variables had names "
+                f"such as {listed(dict.fromkeys(written.values()), 3)}. Nothing was changed."
+            )
+    for name, links in table.by_name(found.links).items():
+        if len({link.key in keys for link in links}) > 1 and name not in names:
+            problem = f"only some of {listed(link.key for link in links)} decay, but {name!r} holds them all"
+            raise pairing.misfit_error(contents, [problem])
+    return names | {link.name for link in found.links if link.key in keys}
+
+
+def _is_in(pattern: str, name: str) -> bool:
+    try:
+        return re.search(pattern, name) is not None
+    except re.error:
+        return pattern in name
+
+
+def _names_as_written(contents: Contents) -> dict[str, str]:
+    """Returns, by key, the name that the run's optimizer saw. In Keras 3 that is "bias", without its layer."""
+    source = contents.source
+    weights = stored.variables_in(contents)
+    is_keras_3 = source.keras_version.startswith("3")
+    if source.naming is Naming.OBJECT_GRAPH:
+        full_names = objects.graph_of(source).full_names
+        is_keras_3 = any(name.endswith("_momentum") for name in full_names.values())
+        names = {each.name: f"{full_names.get(each.name, each.name)}:0" for each in weights}
+    elif source.naming is Naming.KERAS_H5:
+        names = {each.key: each.name for each in keras_h5.weights_in_order(source)}
+    elif keras_layers.variable_groups(source.tensors):
+        is_keras_3 = not source.keras_version.startswith("2")
+        names = {each.name: "/".join((*each.place.path, f"{variables.role_of(each)}:0")) for each in weights}
+    else:
+        names = {each.name: f"{each.name}:0" for each in weights}
+    return {key: name.removesuffix(":0").rpartition("/")[2] for key, name in names.items()} if is_keras_3 else names
