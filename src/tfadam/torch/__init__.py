@@ -3,7 +3,9 @@
 import typing as _typing
 
 from tfadam import _lazy
+from tfadam.torch._hand_over import hand_over
 from tfadam.torch._optimizer import Adam, AdamW
+from tfadam.torch._scheduler import scheduler
 
 if _typing.TYPE_CHECKING:
     from tfadam.torch._restore import restore
@@ -12,4 +14,4 @@ if _typing.TYPE_CHECKING:
 else:
     __getattr__ = _lazy.getter(__name__, match="_resume", restore="_restore", resume="_resume", save="_save")
 
-__all__ = ["Adam", "AdamW", "match", "restore", "resume", "save"]
+__all__ = ["Adam", "AdamW", "hand_over", "match", "restore", "resume", "save", "scheduler"]

@@ -25,16 +25,6 @@ def latest_match(model: nn.Module) -> Match | None:
     return _latest_matches.get(_structure.unwrapped(model))
 
 
-def our_optimizer(optimizer: torch.optim.Optimizer) -> Adam:
-    """From inside accelerate's wrapper, or Lightning's."""
-    inner = optimizer
-    while hasattr(inner, "optimizer") and inner.optimizer is not inner:
-        inner = inner.optimizer
-    if not isinstance(inner, Adam):
-        raise TypeError(f"the optimizer is {type(inner)}, but must be a tfadam.torch.Adam.")
-    return inner
-
-
 def check_can_be_filled(targets: Mapping[str, Tensor], match: Match) -> None:
     for link in match.links:
         if targets[link.name].is_meta:

@@ -19,6 +19,7 @@ from tfadam.torch._capturable import CapturedStep
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
 from tfadam.torch._rates import Schedules
+from tfadam.torch._restart import Guard, Sample
 from tfadam.torch._step import Stepper
 
 _Loss = TypeVar("_Loss")
@@ -71,6 +72,8 @@ class Adam(torch.optim.Optimizer):
             defaults["capturable"] = True
         self._set_up(capturable)
         super().__init__(params, defaults)
+
+    _restart_guard: Guard | None = None
 
     def _set_up(self, capturable: bool) -> None:
         self._stepper = Stepper()
@@ -150,6 +153,8 @@ class Adam(torch.optim.Optimizer):
             self._stepper.gather(groups, self.state)  # which makes the moments
             return
         self._notice_cleared_state()
+        if self._restart_guard is not None and self._restart_guard.awaits_weights:
+            self._restart_guard.before_the_next_step(groups)
         if self._captured is not None:
             _capturable.follow_the_model(groups, self.state)
             self._captured.run(groups, self.state)
@@ -176,7 +181,8 @@ class Adam(torch.optim.Optimizer):
             if _groups.FROZEN_KEY in own:  # the user may have thawed some since
                 positions = own[_groups.FROZEN_KEY]
                 group[_groups.FROZEN_KEY] = tuple(each for each in positions if not own["params"][each].requires_grad)
-        return saved | {"param_groups": list(map(_state_dict.stored_group, groups))}
+        sample = self._restart_guard.saved(self.param_groups) if self._restart_guard else {}
+        return saved | sample | {"param_groups": list(map(_state_dict.stored_group, groups))}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of our own state dict, or of `torch.optim.Adam`'s. What `resume` froze is frozen again."""
@@ -195,12 +201,16 @@ class Adam(torch.optim.Optimizer):
                     group["params"][position].requires_grad_(False).grad = None
             self._note_new_state()
 
+        if self._restart_guard:
+            self._restart_guard.before_loading(state_dict, self.param_groups)
         # As hooks, these run inside the user's own, which so see what they would see with torch's Adam.
         with (
             self.register_load_state_dict_pre_hook(take_moments_out),
             self.register_load_state_dict_post_hook(put_moments_in, prepend=True),
         ):
             super().load_state_dict(state_dict)
+        if self._restart_guard:
+            self._restart_guard.after_loading(state_dict, _clocks.stored(self.param_groups[0]).step)
 
     def export_state(self) -> AdamState:
         """A copy of the state, by parameter name or else "0", "1", ... Shards are gathered."""
@@ -293,6 +303,21 @@ def continue_from(optimizer: Adam, clock: Clock) -> None:
     """For those who have just filled `optimizer.state`."""
     _clocks.set_all(optimizer.param_groups, clock)
     optimizer._note_new_state()
+
+
+def guard_against_a_mixed_restart(optimizer: Adam, overwritten: Sample) -> None:
+    groups = optimizer.param_groups
+    optimizer._restart_guard = Guard.of(overwritten, groups, _clocks.stored(groups[0]).step)
+
+
+def our_optimizer(optimizer: torch.optim.Optimizer) -> Adam:
+    """Returns it from inside accelerate's wrapper, or Lightning's."""
+    inner = optimizer
+    while hasattr(inner, "optimizer") and inner.optimizer is not inner:
+        inner = inner.optimizer
+    if not isinstance(inner, Adam):
+        raise TypeError(f"the optimizer is {type(inner)}, but must be a tfadam.torch.Adam.")
+    return inner
 
 
 def groups_as_given(optimizer: Adam) -> list[Group]:

@@ -71,7 +71,8 @@ class Schedules:
         if "initial_lr" in group or not scheduled.is_in_charge():  # ReduceLROnPlateau shows only once it writes
             raise ValueError(
                 "lr is a function of the step, and a scheduler sets it too, or a number was written to the group. "
-                "Keep one: drop the scheduler, or pass a number as lr. Nothing was changed."
+                "Where a scheduler is required, use tfadam.torch.scheduler(optimizer). Or pass a number as lr. "
+                "Nothing was changed."
             )
         return scheduled.schedule
 

@@ -19,7 +19,7 @@ from tfadam.checkpoint import Checkpoint, StoredAdam
 from tfadam.checkpoint._read import Contents, contents_of
 from tfadam.torch import _clocks, _groups, _load
 from tfadam.torch._describe import Described, describe
-from tfadam.torch._optimizer import Adam, continue_from, groups_as_given
+from tfadam.torch._optimizer import Adam, continue_from, groups_as_given, our_optimizer
 
 
 def restore(
@@ -48,7 +48,7 @@ def restore(
         state: The stored optimizer to use, where several train these weights.
         strict: False lets parameters that nothing is mapped to keep their values.
     """
-    adam = None if optimizer is None else _load.our_optimizer(optimizer)
+    adam = None if optimizer is None else our_optimizer(optimizer)
     accepted = open_points.accepted_words(accept)
     contents = contents_of(ck)
     described = describe(model, example)

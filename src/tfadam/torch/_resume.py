@@ -10,10 +10,10 @@ from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.open_points import Accept
 from tfadam._resume.run import Path, Run
 from tfadam._resume.table import Table
-from tfadam.torch import _load, _structure
+from tfadam.torch import _load, _restart, _structure
 from tfadam.torch._describe import describe
 from tfadam.torch._groups import Group
-from tfadam.torch._optimizer import Adam, continue_from
+from tfadam.torch._optimizer import Adam, continue_from, guard_against_a_mixed_restart
 
 _TORCH_SPELLING = {"learning_rate": "lr", "epsilon": "eps"}
 
@@ -54,6 +54,7 @@ def resume(
     _load.check_can_be_filled(described.tensors, prepared.match)
     prepared.check()
     optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
+    overwritten = _restart.sample(_structure.unwrapped(model).named_parameters())
 
     with run.changing_the_model(prepared.contents):
         _load.load_weights(model, described.tensors, prepared.match, prepared.weights)
@@ -62,6 +63,7 @@ def resume(
         if prepared.state is not None:
             _load.load_moments(optimizer, described.tensors, prepared.trained_links(), prepared.moments())
             continue_from(optimizer, prepared.clock)
+    guard_against_a_mixed_restart(optimizer, overwritten)
     return optimizer
 
 

@@ -22,7 +22,7 @@ from tfadam.checkpoint._read import Contents, StoredAdam
 from tfadam.torch import _clocks, _groups, _load, _moments
 from tfadam.torch._describe import describe, tensors_of
 from tfadam.torch._host import Torch
-from tfadam.torch._optimizer import Adam, groups_as_given
+from tfadam.torch._optimizer import Adam, groups_as_given, our_optimizer
 
 
 def save(
@@ -48,7 +48,7 @@ def save(
         accept: As for `resume`: the words of the open points in spite of which to write.
         force: Replace a checkpoint at `destination`.
     """
-    adam = _load.our_optimizer(optimizer)
+    adam = our_optimizer(optimizer)
     accepted = open_points.accepted_words(accept)
     contents, chosen = run.open_run(like)
     back.check_format(contents)
