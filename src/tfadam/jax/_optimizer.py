@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState
 from tfadam._variants import DEFAULT_VARIANT, Unstated, VariantName
 from tfadam.jax import _state, _update
-from tfadam.jax._state import State
+from tfadam.jax._state import State, Tree
 from tfadam.jax._update import Mask
 
 
@@ -44,15 +44,49 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
     def export_state(self, opt_state: State | optax.OptState) -> AdamState:
         """A copy of `opt_state`, with each leaf named by its path, such as "dense/kernel"."""
-        nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State))
-        states = [node for node in nodes if isinstance(node, State)]
+        states = _states_in(opt_state)
         if len(states) != 1:
             raise TypeError(f"opt_state holds {len(states)} states of tfadam. Pass one tfadam.jax.State.")
         return _state.exported(self._settings, states[0])
 
-    def import_state(self, state: AdamState, params: optax.Params) -> State:
-        """The `State` that continues from `state`, with the structure and sharding of `params`."""
-        return _state.imported(self._settings, state, params)
+    def import_state(self, state: AdamState, params: optax.Params) -> Any:
+        """Return the `State` that continues from `state`, with the structure and sharding of `params`.
+
+        In place of `params` it takes the state of a chain or a wrapper, and returns that with its `State` replaced.
+        The counts of an `inject_hyperparams` around it are then set too, so that its schedules go on.
+        """
+        states = _states_in(params)
+        if not states:
+            return _state.imported(self._settings, state, params)
+        if len(states) > 1:
+            raise TypeError(f"the wrapper's state holds {len(states)} states of tfadam. Import each on its own.")
+        return _with_state(params, _state.imported(self._settings, state, states[0].m))
+
+
+def _states_in(tree: Tree) -> list[State]:
+    return [
+        node for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, State)) if isinstance(node, State)
+    ]
+
+
+def _with_state(opt_state: Tree, state: State) -> Tree:
+    def is_injecting(node: object) -> bool:
+        return hasattr(node, "hyperparams") and hasattr(node, "inner_state") and bool(_states_in(node))
+
+    def replaced(node: Tree) -> Tree:
+        if not is_injecting(node):
+            return state if isinstance(node, State) else node
+        if state.count < 0:
+            raise ValueError("the state has no count, which inject_hyperparams needs. Set state.step.")
+        changes = {"count": state.count.copy(), "inner_state": _with_state(node.inner_state, state)}
+        if hasattr(node, "hyperparams_states"):
+            changes["hyperparams_states"] = {
+                name: own._replace(count=state.count.copy()) if "count" in getattr(own, "_fields", ()) else own
+                for name, own in node.hyperparams_states.items()
+            }
+        return node._replace(**changes)
+
+    return jax.tree.map(replaced, opt_state, is_leaf=lambda node: isinstance(node, State) or is_injecting(node))
 
 
 def _init(settings: Settings, mu_dtype: DTypeLike | None, params: optax.Params) -> State:

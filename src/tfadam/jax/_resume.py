@@ -54,25 +54,8 @@ def resume(
         keywords=settings,
     )
     prepared.check()
-    transformation = _transformation(prepared, params)
-
-    leaves = leaves_by_name(params)
-    constants = {
-        each.name: placed_like(each.value.astype(leaves[each.name].dtype), leaves[each.name])
-        for each in prepared.match.constants
-    }
-    weights = _filled(leaves, table.by_name(prepared.match.links), prepared.weights, are_weights=True) | constants
-    new_params = shaped_like(params, (weights.get(name, leaf) for name, leaf in leaves.items()))
-    if prepared.state is None:
-        return new_params, transformation, cast(State, transformation.init(new_params))
-
-    moments = {}
-    for slot, stored in prepared.moments().items():
-        filled = _filled(leaves, prepared.trained_links(), stored, are_weights=False)
-        moments[slot] = shaped_like(
-            params, (filled[name] if name in filled else zero_moment(leaf) for name, leaf in leaves.items())
-        )
-    return new_params, transformation, with_clock(prepared.clock, moments)
+    transformation = transformation_of(prepared, params)
+    return weights_of(prepared, params), transformation, state_of(prepared, params, transformation)
 
 
 def match(
@@ -99,7 +82,31 @@ def match(
     ).table()
 
 
-def _transformation(prepared: Run, params: Tree) -> Transformation:
+def weights_of(prepared: Run, params: Tree) -> Tree:
+    leaves = leaves_by_name(params)
+    constants = {
+        each.name: placed_like(each.value.astype(leaves[each.name].dtype), leaves[each.name])
+        for each in prepared.match.constants
+    }
+    weights = _filled(leaves, table.by_name(prepared.match.links), prepared.weights, are_weights=True) | constants
+    return shaped_like(params, (weights.get(name, leaf) for name, leaf in leaves.items()))
+
+
+def state_of(prepared: Run, params: Tree, transformation: Transformation) -> State:
+    if prepared.state is None:
+        return cast(State, transformation.init(params))
+    leaves = leaves_by_name(params)
+    links = {name: own for name, own in prepared.trained_links().items() if name in leaves}
+    moments = {}
+    for slot, stored in prepared.moments().items():
+        filled = _filled(leaves, links, stored, are_weights=False)
+        moments[slot] = shaped_like(
+            params, (filled[name] if name in filled else zero_moment(leaf) for name, leaf in leaves.items())
+        )
+    return with_clock(prepared.clock, moments)
+
+
+def transformation_of(prepared: Run, params: Tree) -> Transformation:
     keywords = {_OPTAX_SPELLING.get(name, name): value for name, value in prepared.settings.items()}
     adam(**keywords)  # which checks them
     mask = keywords.get("mask")

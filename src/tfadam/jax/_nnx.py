@@ -1,0 +1,84 @@
+"""`resume_nnx`: a run into a module of flax's nnx. Only this module imports flax."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from tfadam._resume import run
+from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.layers import Model
+from tfadam._resume.open_points import Accept
+from tfadam._resume.port import ForwardPass
+from tfadam._resume.run import Path
+from tfadam._state import Array
+from tfadam.jax._describe import describe
+from tfadam.jax._resume import state_of, transformation_of, weights_of
+from tfadam.jax._state import Tree
+
+
+def resume_nnx(
+    module: nnx.Module,
+    path: Path,
+    *,
+    example: Any = None,
+    expected: Any = None,
+    accept: Accept = (),
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+    **settings: Any,
+) -> "nnx.Optimizer[Any]":
+    """Load a run's weights and statistics into `module`, and return the `nnx.Optimizer` that continues it.
+
+    Its `wrt` is `nnx.Param`. `tfadam.torch.resume` describes the arguments. Variables are named as "linear/kernel".
+    """
+    if not isinstance(module, nnx.Module):
+        raise TypeError(f"the module is a {type(module).__name__}, but must be an nnx.Module. For a tree, use resume.")
+    weights = _arrays(nnx.state(module, (nnx.Param, nnx.BatchStat)))
+    params = _arrays(nnx.state(module, nnx.Param))
+
+    def apply(own_weights: Tree, *inputs: object) -> object:
+        copy: Any = nnx.clone(module)
+        nnx.update(copy, own_weights)
+        copy.eval()
+        return copy(*inputs)
+
+    model = _with_its_settings(describe(weights, apply, example), module)
+    prepared = run.prepare(
+        path, model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
+    )
+    prepared.check()
+    transformation = transformation_of(prepared, params)
+    state = state_of(prepared, params, transformation)
+    optimizer = nnx.Optimizer(module, transformation, wrt=nnx.Param)
+    nnx.update(optimizer.opt_state, nnx.state(state))
+    optimizer.step[...] = prepared.clock.step or 0
+    nnx.update(module, weights_of(prepared, weights))
+    return optimizer
+
+
+def _arrays(state: Tree) -> Tree:
+    return jax.tree.map(lambda variable: variable[...], state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def _with_its_settings(model: Model, module: nnx.Module) -> Model:
+    """Adds what no output shows, and a module does: the momentum of its norms, and its dropout."""
+    parts = {"/".join(map(str, path)): part for path, part in nnx.iter_graph(module) if isinstance(part, nnx.Module)}
+    for layer in model.layers:
+        if isinstance(norm := parts.get(layer.name), nnx.BatchNorm):
+            layer.traits["momentum"] = float(norm.momentum)
+    rates = [part.rate for part in parts.values() if isinstance(part, nnx.Dropout)]
+    rates += [part.dropout_rate for part in parts.values() if isinstance(part, nnx.MultiHeadAttention)]
+
+    def with_dropout(forward: ForwardPass | None) -> ForwardPass | None:
+        if forward is None or not forward.outputs:
+            return forward
+        forward.outputs[0].dropout_rates = rates
+        return dataclasses.replace(forward, shows_dropout=True)
+
+    def traced(trace: Callable[[list[Array]], ForwardPass | None]) -> Callable[[list[Array]], ForwardPass | None]:
+        return lambda arrays: with_dropout(trace(arrays))
+
+    return model._replace(forward=with_dropout(model.forward), trace=traced(model.trace) if model.trace else None)
