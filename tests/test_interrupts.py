@@ -1,5 +1,6 @@
 """A step counts wholly or not at all, whenever a signal arrives."""
 
+import copy
 import os
 import signal
 import threading
@@ -7,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from support import assert_same_outcome
+from support import assert_same_outcome, python
 
 import tfadam
 from tfadam._verify.problems import Outcome
@@ -43,7 +44,13 @@ class InTorch:
         return Outcome({name: param.numpy() for name, param in self.params.items()}, self.optimizer.export_state())
 
 
-@pytest.mark.parametrize("front_end", [InNumpy, InTorch])
+class InTorchWithASparseGradient(InTorch):
+    def __init__(self):
+        super().__init__()
+        self.params["b"].grad = self.params["b"].grad.where(self.params["b"].cumsum(0) < 9, 0).to_sparse()
+
+
+@pytest.mark.parametrize("front_end", [InNumpy, InTorch, InTorchWithASparseGradient])
 def test_ctrl_c_never_tears_a_step(front_end):
     interrupted, undisturbed = front_end(), front_end()
     interrupted.step()
@@ -63,3 +70,35 @@ def test_ctrl_c_never_tears_a_step(front_end):
     for _ in range(interrupted.outcome().state.step):
         undisturbed.step()
     assert_same_outcome(interrupted.outcome(), undisturbed.outcome())
+
+
+@pytest.mark.parametrize("front_end", [InNumpy, InTorch, InTorchWithASparseGradient])
+def test_a_handler_that_saves_sees_only_whole_steps(front_end):
+    running, undisturbed = front_end(), front_end()
+    running.step()
+    saved = []
+    previous = signal.signal(signal.SIGUSR2, lambda *_: saved.append(copy.deepcopy(running.outcome())))
+    try:
+        for attempt in range(10):
+            timer = threading.Timer(0.001 + attempt / 5000, os.kill, (os.getpid(), signal.SIGUSR2))
+            timer.start()
+            while len(saved) <= attempt:
+                running.step()
+            timer.join()
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+    for outcome in saved:
+        while undisturbed.outcome().state.step < outcome.state.step:
+            undisturbed.step()
+        assert_same_outcome(outcome, undisturbed.outcome())
+
+
+def test_a_step_leaves_faulthandlers_dump_in_place():
+    code = """
+import faulthandler, os, signal, sys, numpy as np, tfadam
+signal.signal(signal.SIGTERM, lambda *_: None)
+faulthandler.register(signal.SIGTERM, sys.stdout, chain=True)
+tfadam.Adam([np.ones(3)]).step([np.ones(3)])
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+    assert "most recent call first" in python(code=code)

@@ -67,7 +67,7 @@ def test_every_size_to_65_equals_tensorflow():
 @pytest.mark.parametrize("options", [{}, {"lazy": True}, {"nesterov": True}, {"global_clipnorm": 1e9}])
 @pytest.mark.parametrize("sparse", [(), {"w"}], ids=["dense", "sparse"])
 def test_large_strided_weights_equal_contiguous_ones(options, sparse):
-    problem = scenarios.problem({"w": (700, 101)}, steps=3, sparse=sparse, weight_decay=0.01, **options)
+    problem = scenarios.problem({"w": (700, 101)}, steps=3, sparse=sparse, weight_decay=0.01, variant="tf1", **options)
     weights = {"w": LAYOUTS[2](problem.weights["w"])}
     optimizer = Adam(weights, **problem.settings)
     for gradients in problem.gradients:

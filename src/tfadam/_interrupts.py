@@ -1,42 +1,68 @@
-"""Holding back signals during a step, so that it counts wholly or not at all."""
+"""Making a step count wholly or not at all, whenever a signal arrives, without touching any handler.
 
-import _signal  # the public functions convert each handler to an enum, which would take a tenth of a small step
-import signal
+Python runs a handler only on the main thread, and only between two instructions of Python code. So the main thread
+runs none from a step's first write to its last.
+"""
+
+import contextvars
+import ctypes
+import functools
+import operator
+import os
+import queue
 import threading
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterable
 
-# Ctrl-C, and those by which a cluster or a timer asks a program to stop or to save.
-_SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1") if hasattr(signal, name)]
+NativeCall = Callable[[], object]  # a `functools.partial` of a function that is written in C
+
+_call = operator.methodcaller("__call__")
+# Unlike those of `threading`, these locks do not wake for a signal.
+_new_lock = ctypes.CFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
 
 
-class Deferred:
-    """Inside this context, a signal's Python handler does not run. It runs when the context ends."""
+def at_once(calls: Iterable[NativeCall]) -> None:
+    """Makes the calls in turn from a loop in C. Give a list, since a generator is Python code."""
+    list(map(_call, calls))
 
-    __slots__ = ("_handlers", "_received")
 
-    def __enter__(self) -> None:
-        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
-        self._received: dict[int, FrameType | None] = {}
-        if threading.current_thread() is not threading.main_thread():  # only that one runs handlers
-            return
-        try:
-            for number in _SIGNALS:
-                handler = _signal.getsignal(number)
-                if callable(handler):
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._received.__setitem__)
-        except BaseException:  # from a handler that was still in place
-            self.__exit__()
-            raise
+def aside(work: Callable[[], object]) -> None:
+    """Runs Python code on a helper thread, while the main thread waits in C."""
+    if threading.current_thread() is not threading.main_thread():
+        work()
+        return
+    try:
+        helper = _helper(os.getpid())
+    except RuntimeError:  # the interpreter is shutting down, and starts no threads
+        work()
+        return
+    failures: list[BaseException] = []
+    task = (functools.partial(contextvars.copy_context().run, work), failures)
+    at_once([functools.partial(helper.tasks.put, task), functools.partial(_acquire, helper.is_done, 1)])
+    if failures:
+        raise failures.pop()
 
-    def __exit__(self, *failure: object) -> None:
-        try:
-            for number, handler in self._handlers.items():
-                _signal.signal(number, handler)
-        except BaseException:  # from a handler that is back in place already
-            for number, handler in self._handlers.items():
-                _signal.signal(number, handler)
-            raise
-        for number, frame in self._received.items():
-            self._handlers[number](number, frame)
+
+class _Helper:
+    def __init__(self) -> None:
+        self.tasks: queue.SimpleQueue[tuple[Callable[[], object], list[BaseException]]] = queue.SimpleQueue()
+        self.is_done = _new_lock()
+        _acquire(self.is_done, 1)
+        threading.Thread(target=self._serve, name="tfadam-step", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            work, failures = self.tasks.get()
+            try:
+                work()
+            except BaseException as failure:
+                failures.append(failure)
+            del work, failures  # they would keep the step's tensors alive
+            _release(self.is_done)
+
+
+@functools.cache
+def _helper(process_id: int) -> _Helper:
+    """One for each process, since a forked child inherits none of its parent's threads."""
+    return _Helper()

@@ -1,7 +1,7 @@
 """Dense gradients on the CPU: contiguous variables in one job, and others through a small buffer."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,14 +64,26 @@ class ContiguousBatch:
         )
         self._job = Job(segments)
         self._gradient_addresses = segments["gradient"]
+        self._lengths = segments["length"].copy()
 
-    def set_gradients(self, addresses: Sequence[int]) -> None:
+    def set_gradients(self, addresses: Sequence[int] | Array) -> None:
         self._gradient_addresses[:] = addresses
+
+    def take_only(self, is_taken: Array) -> None:
+        """Leaves the other variables out of the next steps."""
+        self._job.set_lengths(self._lengths * is_taken)
 
     def sums_of_squares(self, settings: Settings) -> Array:
         return _sums_of_squares(self._gradient_dtype, self._job.segments, settings, self._pool)
 
     def apply(self, settings: Settings, clock: Clock, scale: Number) -> None:
+        self._job.run(self._fill_in(settings, clock, scale), self._pool)
+
+    def native_call(self, settings: Settings, clock: Clock, scale: Number) -> Callable[[], object] | None:
+        """Returns what `apply` would do as a call that runs no Python code, if there is one. It writes no weight."""
+        return self._job.native_call(self._fill_in(settings, clock, scale), self._pool)
+
+    def _fill_in(self, settings: Settings, clock: Clock, scale: Number) -> Kernel:
         prepared = self._prepared
         if prepared is None or prepared.settings is not settings:
             prepared = self._prepare(settings)
@@ -80,7 +92,7 @@ class ContiguousBatch:
         self._job.set_step_size(
             _coefficients.corrected_step_size(settings, self._scalar_math, prepared.uncorrected, clock)
         )
-        self._job.run(prepared.kernel, self._pool)
+        return prepared.kernel
 
     def _prepare(self, settings: Settings) -> _Prepared:
         options = settings.options()

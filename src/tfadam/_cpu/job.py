@@ -1,6 +1,7 @@
 """A job: the record that Python fills in and a kernel works through. Its layout is stated here only."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -71,6 +72,17 @@ class Job:
 
     def set_step_size(self, step_size: float) -> None:
         self._coefficients[_STEP_SIZE] = step_size
+
+    def set_lengths(self, lengths: Array) -> None:
+        self.segments["length"] = lengths
+        self._elements = int(lengths.sum())
+
+    def native_call(self, kernel: Kernel, pool: ThreadPool) -> Callable[[], object] | None:
+        """Returns a call that runs the job once with no Python code, unless the pool needs some."""
+        self._next_chunk[()] = 0
+        if pool.threads_for(self._elements) > 1:
+            return pool.native_call(kernel, self._pointer)
+        return functools.partial(kernel, self._pointer)
 
     def run(self, kernel: Kernel, pool: ThreadPool | None) -> None:
         """Without a pool, this thread takes the segments in their order."""

@@ -51,6 +51,12 @@ class ThreadPool:
         worthwhile = elements // self.elements_per_thread
         return min(worthwhile, self.size()) if worthwhile > 1 else 1
 
+    def native_call(
+        self, kernel: Callable[[ctypes.c_void_p], None], job: ctypes.c_void_p
+    ) -> Callable[[], object] | None:
+        """Returns a call that runs the kernel on all threads and no Python code, if this pool has one."""
+        return None
+
     def run(self, kernel: Callable[[ctypes.c_void_p], None], job: ctypes.c_void_p, threads: int) -> None:
         helpers = []
         try:

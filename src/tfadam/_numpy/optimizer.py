@@ -1,12 +1,13 @@
 """Adam for NumPy arrays."""
 
+import functools
 import threading
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tfadam import _interrupts, _state
+from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
 from tfadam._numpy import gradients
@@ -126,9 +127,8 @@ class Adam:
         with self._lock:
             settings = self._settings.at(self._clock.step)
             in_order = gradients.in_order(grads, self._params)
-            with _interrupts.Deferred():
-                self._stepper.step(in_order, settings, self._clock)
-                self._clock = self._clock.advanced(settings)
+            count_it = functools.partial(setattr, self, "_clock", self._clock.advanced(settings))
+            self._stepper.step(in_order, settings, self._clock, count_it)
 
     def export_state(self) -> AdamState:
         """A copy of the state, which every front end can import."""

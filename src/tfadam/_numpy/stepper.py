@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfadam import _clipping, _rule
+from tfadam import _clipping, _interrupts, _rule
 from tfadam._clock import Clock
 from tfadam._cpu import memory
 from tfadam._cpu.dense import ContiguousBatch, StridedVariable, as_reals, dtype_name
 from tfadam._cpu.job import address
 from tfadam._cpu.sparse import SparseVariable
 from tfadam._cpu.threads import ThreadPool
+from tfadam._interrupts import NativeCall
 from tfadam._numpy import gradients
 from tfadam._numpy.gradients import Gradient, IndexedSlices
 from tfadam._rule import Number, VariableState
@@ -77,11 +78,28 @@ class Stepper:
         ]
         self._last_batches: dict[_BatchKey, tuple[list[_Variable], ContiguousBatch]] = {}
 
-    def step(self, grads: list[Gradient], settings: Settings, clock: Clock) -> None:
+    def step(self, grads: list[Gradient], settings: Settings, clock: Clock, count_it: NativeCall) -> None:
         tasks = self._tasks(grads)
         scales = _norm_scales(tasks, settings) if settings.clips_by_norm else [1.0 for _ in tasks]
-        for task, scale in zip(tasks, scales):
-            task.work.apply(settings if task.decays else settings.without_decay(), clock, scale)
+        updates = [
+            (task.work, settings if task.decays else settings.without_decay(), scale)
+            for task, scale in zip(tasks, scales)
+        ]
+        calls = [
+            call
+            for work, own, scale in updates
+            if isinstance(work, ContiguousBatch) and (call := work.native_call(own, clock, scale))
+        ]
+        if len(calls) == len(updates):
+            _interrupts.at_once([*calls, count_it])
+            return
+
+        def in_python() -> None:
+            for work, own, scale in updates:
+                work.apply(own, clock, scale)
+            count_it()
+
+        _interrupts.aside(in_python)
 
     def _tasks(self, grads: list[Gradient]) -> list[_Task]:
         """Check every gradient. One that is converted replaces the original in `grads`, which keeps it alive."""

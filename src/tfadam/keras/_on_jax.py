@@ -1,7 +1,6 @@
 """A step on Keras's JAX backend."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 
 import jax
 import keras
@@ -22,8 +21,8 @@ class Stepper:
     def needs_keras_loop(self) -> bool:
         return False
 
-    def uninterrupted(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def run_whole(self, step: Callable[[], object], gradients: Sequence[object]) -> None:
+        step()
 
     def clipped(self, gradients: Sequence[jax.Array], settings: Settings) -> list[jax.Array]:
         return _traced.clipped(OPS, list(map(_dense, gradients)), settings)

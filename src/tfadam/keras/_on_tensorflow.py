@@ -1,8 +1,7 @@
 """A step on Keras's TensorFlow backend."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import keras
@@ -34,8 +33,8 @@ class Stepper:
     def needs_keras_loop(self) -> bool:
         return tf.distribute.has_strategy()
 
-    def uninterrupted(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def run_whole(self, step: Callable[[], object], gradients: Sequence[object]) -> None:
+        step()
 
     def clipped(self, gradients: Sequence[_Gradient], settings: Settings) -> list[_Gradient]:
         """Unlike Keras's own clipping, this keeps sparse gradients sparse."""

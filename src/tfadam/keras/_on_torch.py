@@ -1,7 +1,6 @@
 """A step on Keras's torch backend, by the same tasks as `tfadam.torch.Adam`."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from torch import Tensor
 
-from tfadam import _clock, _gradients, _interrupts
+from tfadam import _clock, _gradients
 from tfadam._backends.torch import arithmetic, dispatch, norms
 from tfadam._backends.torch.plan import Plan
 from tfadam._clock import Clock
@@ -29,8 +28,12 @@ class Stepper:
     def __reduce__(self) -> tuple[type["Stepper"], tuple[()]]:
         return Stepper, ()  # a copy must not keep the addresses of the original's tensors
 
-    def uninterrupted(self) -> AbstractContextManager[None]:
-        return nullcontext() if _must_assign() else _interrupts.Deferred()
+    def run_whole(self, step: Callable[[], object], gradients: Sequence[object]) -> None:
+        is_on_the_cpu = all(each.is_cpu for each in gradients if isinstance(each, Tensor))
+        if _must_assign() or not is_on_the_cpu:
+            step()
+        else:
+            dispatch.run_whole(step, tasks=())
 
     def clipped(self, gradients: Sequence[Tensor], settings: Settings) -> list[Tensor]:
         return _traced.clipped(arithmetic.TENSOR_OPS, gradients, settings)

@@ -1,10 +1,10 @@
 """The Keras optimizer."""
 
 import dataclasses
+import functools
 import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import keras
@@ -31,8 +31,8 @@ class _Stepper(Protocol):
     def needs_keras_loop(self) -> bool:
         """Whether Keras must call `update_step` for each variable, as it must under a distribution strategy."""
 
-    def uninterrupted(self) -> AbstractContextManager[None]:
-        """Where a step runs in Python, a context that lets no Ctrl-C tear it."""
+    def run_whole(self, step: Callable[[], object], gradients: Sequence[object]) -> None:
+        """Runs a step, and where it runs in Python lets no signal tear it."""
 
     def clipped(self, gradients: Sequence[Number], settings: Settings) -> list[Number]: ...
 
@@ -171,8 +171,10 @@ class Adam(keras.optimizers.Optimizer):
     def apply(self, grads: Sequence[Number], trainable_variables: Sequence[keras.Variable] | None = None) -> None:
         """As Keras's."""
         self._takes_late_exclusions = False  # a traced step would not see a later change
-        with self._stepper.uninterrupted():
-            super().apply(grads, trainable_variables)
+        if keras.backend.backend() == "torch" and trainable_variables is not None and len(grads):
+            with keras.name_scope(self.name, caller=self):  # here, since the step may run outside the caller's scopes
+                self.build(trainable_variables)
+        self._stepper.run_whole(functools.partial(super().apply, grads, trainable_variables), grads)
 
     def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
         """The rule decays, where its variant says."""

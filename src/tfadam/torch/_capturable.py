@@ -10,7 +10,6 @@ from collections.abc import Mapping, MutableMapping, Sequence
 import torch
 from torch import Tensor
 
-from tfadam import _interrupts
 from tfadam._backends.torch import dispatch
 from tfadam._clock import Clock
 from tfadam._settings import Settings
@@ -129,12 +128,13 @@ class CapturedStep:
     def run(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
         _refuse_capture_of_host_scalars(groups)
         schedules = [self._schedules.in_charge_of(group) for group in self._groups]
-        updates = self._stepper.gather(groups, state)
-        with _interrupts.Deferred():
-            self._stepper.update(groups, updates)
+
+        def set_the_next_rates() -> None:
             for group, schedule in zip(groups, schedules):
                 if schedule is not None:
                     group["lr"].fill_(schedule(_clocks.count_for_step(group)))
+
+        self._stepper.update(groups, self._stepper.gather(groups, state), finish=set_the_next_rates)
 
 
 _steps: weakref.WeakValueDictionary[int, CapturedStep] = weakref.WeakValueDictionary()

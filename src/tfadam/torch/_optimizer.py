@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from tfadam import _interrupts, _state
+from tfadam import _state
 from tfadam._backends.torch import compat, tensors
 from tfadam._clock import Clock
 from tfadam._settings import Schedule, Settings
@@ -161,10 +161,8 @@ class Adam(torch.optim.Optimizer):
             return
         _capturable.refuse_graph_capture()
         self._schedules.before_step(groups)
-        updates = self._stepper.gather(groups, self.state)
-        with _interrupts.Deferred():
-            self._stepper.update(groups, updates)
-            self._note_new_state()
+        self._stepper.update(groups, self._stepper.gather(groups, self.state))
+        self._note_new_state()
 
     def _groups_as_given(self) -> list[Group]:
         return self._schedules.with_functions(self.param_groups)

@@ -1,6 +1,7 @@
 """All that tfadam uses of torch and that torch does not document. A new torch can break only this module."""
 
 import ctypes
+import functools
 import math
 import os
 import traceback
@@ -133,11 +134,18 @@ class _TorchThreads(ThreadPool):
     def size(self) -> int:
         return torch.get_num_threads()
 
-    def run(self, kernel: Callable[[ctypes.c_void_p], None], job: ctypes.c_void_p, threads: int) -> None:
+    def native_call(
+        self, kernel: Callable[[ctypes.c_void_p], None], job: ctypes.c_void_p
+    ) -> Callable[[], object] | None:
         if _run_on_openmp_threads is None or os.getpid() != _FIRST_PROCESS:  # OpenMP hangs in a forked child
-            super().run(kernel, job, threads)
+            return None
+        return functools.partial(_run_on_openmp_threads, kernel, job, self.size(), 0)  # fewer would end the others
+
+    def run(self, kernel: Callable[[ctypes.c_void_p], None], job: ctypes.c_void_p, threads: int) -> None:
+        if call := self.native_call(kernel, job):
+            call()
         else:
-            _run_on_openmp_threads(kernel, job, self.size(), 0)  # asking for fewer would end the other threads
+            super().run(kernel, job, threads)
 
 
 THREADS = _TorchThreads()

@@ -10,11 +10,13 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from tfadam import _interrupts
 from tfadam._backends.torch import arithmetic, compat, fused, operations, tensors, trial
 from tfadam._clock import Clock
 from tfadam._cpu import memory
 from tfadam._cpu.dense import ContiguousBatch, StridedVariable
 from tfadam._cpu.sparse import SparseVariable
+from tfadam._interrupts import NativeCall
 from tfadam._rule import Number, VariableState
 from tfadam._settings import Settings
 
@@ -60,6 +62,44 @@ def apply(tasks: Sequence[Task], settings: Settings, clock: Clock, norm_scales: 
     sign = -1.0 if settings.maximize else 1.0
     for task in tasks:
         task.apply(settings, clock, sign if norm_scales is None else sign * _scales_of(task, norm_scales))
+
+
+def native_calls(
+    tasks: Sequence[Task], settings: Settings, clock: Clock, norm_scales: Tensor | None
+) -> list[NativeCall] | None:
+    """Returns what `apply` would do as calls that run no Python code, if every task has one."""
+    if isinstance(settings.learning_rate, Tensor):
+        return None
+    sign = -1.0 if settings.maximize else 1.0
+    calls = []
+    for task in tasks:
+        if not isinstance(task.work, ContiguousBatch):
+            return None
+        scale = sign if norm_scales is None else (sign * _scales_of(task, norm_scales)).cpu().numpy()
+        if (call := task.work.native_call(settings, clock, scale)) is None:
+            return None
+        calls.append(call)
+    return calls
+
+
+def run_whole(step: Callable[[], object], tasks: Sequence[Task]) -> None:
+    """Keeps signals out of a step on the CPU kernel. Other work needs the calling thread's streams and modes."""
+    if not all(isinstance(task.work, (*_CPU_KERNEL_WORK, _Empty)) for task in tasks):
+        step()
+        return
+    _interrupts.aside(functools.partial(_in_this_threads_modes(), step))
+
+
+def _in_this_threads_modes() -> Callable[[Callable[[], object]], None]:
+    is_inference, threads = torch.is_inference_mode_enabled(), torch.get_num_threads()
+
+    def run(step: Callable[[], object]) -> None:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        with torch.inference_mode(is_inference), torch.no_grad():
+            step()
+
+    return run
 
 
 def _scales_of(task: Task, scales: Tensor) -> Tensor:
