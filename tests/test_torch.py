@@ -456,3 +456,25 @@ def test_hugging_face_trainer_saves_and_resumes(tmp_path):
 def test_two_processes(tmp_path):
     printed = python(ROOT / "tests/programs/distributed.py", tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert printed.split() == ["ddp", "zero", "fsdp", "fsdp_clipping", "distributed_checkpoint"]
+
+
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True}, {"clipnorm": 0.5}])
+def test_a_new_subset_of_gradients_at_each_step_has_the_bits_of_the_exact_operations(options):
+    def run(fused):
+        random = np.random.default_rng(0)
+        shapes = [(3,), (4, 5), (70_000,), (2, 2), (), (6,), (5, 4)]
+        params = [torch.tensor(random.standard_normal(shape, np.float32), requires_grad=True) for shape in shapes]
+        params.append(torch.ones(4, dtype=torch.float64, requires_grad=True))
+        optimizer = tfadam.torch.Adam(params, 0.1, fused=fused, **options)
+        for step in range(30):
+            if step == 20:
+                params[1].data = params[1].data.clone()
+            for number, param in enumerate(params):
+                gradient = torch.tensor(np.sign(random.standard_normal(param.shape)), dtype=param.dtype)
+                is_used = random.random() < 0.5 or step == 25
+                param.grad = gradient if is_used and (number or step > 10) else None
+            optimizer.step()
+        return [param.detach() for param in params]
+
+    for ours, exact in zip(run(None), run(False)):
+        assert_same_bits(ours, exact)

@@ -1,6 +1,7 @@
 """`tfadam.torch.Adam` against torch's optimizers, DeepSpeed's if it is installed, and the memory limit."""
 
 import importlib.util
+import random
 
 import torch
 from harness import SHAPES, TABLE, arrays, batches, compare, cycling, memory_limit
@@ -28,6 +29,20 @@ def table_step(optimizer_class, **options):
         for x, i in batches()
     ]
     return cycling(step, gradients)
+
+
+def step_on_a_new_half(optimizer_class, **options):
+    """As under stochastic depth. The time includes setting the gradients, on both sides."""
+    params = parameters([(64, 64)] * 200)
+    optimizer, gradients, pick = optimizer_class(params, **options), [param.grad for param in params], random.Random(0)
+    optimizer.step()
+
+    def step(chosen):
+        for number, (param, gradient) in enumerate(zip(params, gradients)):
+            param.grad = gradient if number in chosen else None
+        optimizer.step()
+
+    return cycling(step, [(set(pick.sample(range(200), 100)),) for _ in range(64)])
 
 
 def iteration(optimizer_class, width, **options):
@@ -63,6 +78,9 @@ def rows():
     fused, ours = torch.optim.Adam(params, fused=True), Adam(parameters(SHAPES["GPT-2"]), global_clipnorm=1.0)
     theirs = lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), fused.step())
     yield from compare("torch", "GPT-2, global clipping", ours.step, {peer: theirs}, {peer: 1.35})
+
+    peers = {"fused Adam": step_on_a_new_half(torch.optim.Adam, fused=True)}
+    yield from compare("torch", "200 tensors, a new half", step_on_a_new_half(Adam), peers, {"fused Adam": 1.5})
 
     sparse = {"SparseAdam": table_step(torch.optim.SparseAdam)}
     yield from compare("torch", "lazy table", table_step(Adam, lazy=True), sparse, {"SparseAdam": 3})

@@ -1,7 +1,9 @@
 """From a parameter group to the tasks of one step."""
 
+import itertools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +29,8 @@ class Gatherer:
     def __init__(self) -> None:
         self._plan: Plan | None = None
         self._planned_path = Path.DEFAULT
+        self._plan_for_subsets: _PlanForSubsets | None = None
+        self._may_plan_for_subsets = True
 
     def gather(self, group: Group, all_groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> GroupUpdate:
         settings = _groups.settings_of(group)
@@ -34,6 +38,8 @@ class Gatherer:
             settings = _clocks.evaluated(settings, group)
         params = group["params"]
         gradients = list(map(_gradient_of, params))
+        if self._plan_for_subsets and (update := self._for_a_subset(group, settings, gradients, state)):
+            return update
         if type(None) in map(type, gradients):
             params = [param for param, gradient in zip(params, gradients) if gradient is not None]
             gradients = [gradient for gradient in gradients if gradient is not None]
@@ -46,7 +52,7 @@ class Gatherer:
             if tasks is not None:
                 return GroupUpdate(settings, params, gradients, tasks)
 
-        self._plan = None
+        had_a_plan, self._plan = self._plan is not None, None
         names = {id(member.param): member.name for member in _groups.members(all_groups)}
         states = []
         for param, gradient in zip(params, gradients):
@@ -62,7 +68,59 @@ class Gatherer:
         tasks = dispatch.sort(states, gradients, path)
         self._plan = Plan.if_possible(tasks, _weights_and_moments(params, state, amsgrad), gradients)
         self._planned_path = path
+        is_a_new_subset = had_a_plan and len(params) < len(group["params"])
+        if is_a_new_subset and self._may_plan_for_subsets and self._plan and self._plan.can_leave_some_out:
+            self._plan_for_subsets = _plan_for_subsets(group, state)
+            self._may_plan_for_subsets = self._plan_for_subsets is not None
         return GroupUpdate(settings, params, gradients, tasks)
+
+    def _for_a_subset(
+        self, group: Group, settings: Settings, gradients: list[Tensor | None], state: Mapping[Tensor, ParameterState]
+    ) -> GroupUpdate | None:
+        """Under stochastic depth or with experts, other parameters have gradients at each step."""
+        if settings.clips_by_norm or _groups.path_of(group) is not Path.DEFAULT:
+            self._may_plan_for_subsets = False
+        elif self._plan_for_subsets and len(gradients) == len(self._plan_for_subsets.is_planned):
+            plan, is_planned, stand_ins = self._plan_for_subsets
+            params = list(itertools.compress(group["params"], is_planned))
+            own = list(itertools.compress(gradients, is_planned))
+            is_taken = [gradient is not None for gradient in own]
+            given = [stand_in if gradient is None else gradient for gradient, stand_in in zip(own, stand_ins)]
+            if len(own) == len(gradients) or sum(is_taken) == sum(each is not None for each in gradients):
+                updated = _weights_and_moments(params, state, bool(group["amsgrad"]))
+                if tasks := plan.tasks_for_some(updated, given, is_taken):
+                    return GroupUpdate(settings, list(itertools.compress(params, is_taken)), given, tasks)
+        self._plan_for_subsets = None
+        return None
+
+
+class _PlanForSubsets(NamedTuple):
+    plan: Plan
+    is_planned: list[bool]  # for each of the group's parameters: whether it has moments
+    stand_ins: list[Tensor]  # for absent gradients. Nothing touches their memory, so they occupy none.
+
+
+def _plan_for_subsets(group: Group, state: Mapping[Tensor, ParameterState]) -> _PlanForSubsets | None:
+    is_planned = [bool(state.get(param)) for param in group["params"]]
+    params = list(itertools.compress(group["params"], is_planned))
+    updated = _weights_and_moments(params, state, bool(group["amsgrad"]))
+    states = [VariableState(*updated[number :: len(params)]) for number in range(len(params))] if updated else []
+    if not states or not all(map(_is_ready_for_the_cpu_kernel, states)):
+        return None
+    stand_ins = [torch.empty_like(param) for param in params]
+    plan = Plan.if_possible(dispatch.sort(states, stand_ins, Path.DEFAULT), updated, stand_ins)
+    return _PlanForSubsets(plan, is_planned, stand_ins) if plan and plan.can_leave_some_out else None
+
+
+def _is_ready_for_the_cpu_kernel(state: VariableState[Tensor]) -> bool:
+    """A parameter with no gradient in this step has not been checked, and may have changed since it had one."""
+    w, *moments = state.tensors()
+    wanted = (torch.promote_types(w.dtype, torch.float32), w.shape, True)
+    return (
+        w.is_cpu
+        and tensors.is_plain_memory(w)
+        and all((each.dtype, each.shape, each.is_cpu) == wanted for each in moments)
+    )
 
 
 def _update_by_shares(group: Group, settings: Settings, states: list[VariableState[Tensor]], path: Path) -> GroupUpdate:

@@ -1,8 +1,10 @@
 """Reusing the last step's tasks. Sorting would take most of a small step's time."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 from torch import Tensor
 
 from tfadam._backends.torch import compat, tensors
@@ -57,11 +59,32 @@ class Plan:
         are_as_sorted = all(tensors.is_plain_memory(each) and not each.is_complex() for each in (*updated, *gradients))
         return cls(tasks, updated, gradients) if are_as_sorted else None
 
+    @property
+    def can_leave_some_out(self) -> bool:
+        return not self._device_batches
+
+    def tasks_for_some(self, updated: list[Tensor], gradients: list[Tensor], is_taken: list[bool]) -> list[Task] | None:
+        """As `tasks`, but only the taken variables are updated. The others' gradients are stand-ins of their layout."""
+        if len(gradients) != len(self._gradient_addresses) or not self._is_where_it_was(updated, gradients):
+            return None
+        addresses = list(map(address, gradients))
+        if not self._forbidden.isdisjoint(itertools.compress(addresses, is_taken)):
+            return None
+        every_address, taken = np.array(addresses), np.array(is_taken)
+        for work, members in self._cpu_batches:
+            own = members if len(self._cpu_batches) > 1 else slice(None)
+            work.set_gradients(every_address[own])
+            work.take_only(taken[own])
+        return self._cpu_tasks
+
+    def _is_where_it_was(self, updated: list[Tensor], gradients: list[Tensor]) -> bool:
+        if len(updated) != len(self._addresses) or not self._has_same_layouts(*updated, *gradients):
+            return False
+        return list(map(address, updated)) == self._addresses
+
     def tasks(self, updated: list[Tensor], gradients: list[Tensor]) -> list[Task] | None:
         """None if the tensors must be sorted anew."""
-        if len(updated) != len(self._addresses) or len(gradients) != len(self._gradient_addresses):
-            return None
-        if not self._has_same_layouts(*updated, *gradients) or list(map(address, updated)) != self._addresses:
+        if len(gradients) != len(self._gradient_addresses) or not self._is_where_it_was(updated, gradients):
             return None
         addresses = list(map(address, gradients))
         if addresses != self._gradient_addresses:
