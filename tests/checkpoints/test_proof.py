@@ -1,6 +1,7 @@
 """Pairing by numbers: a faithful port goes on as the run did, and any other is refused where it differs."""
 
 import copy
+import itertools
 import random
 import re
 
@@ -97,6 +98,10 @@ PORTS = {
         lambda: chain(tf_keras, (4,), K2.Dense(4), K2.Lambda(lambda x: x * x), K2.Activation("tanh"), K2.Dense(4)),
         lambda: Net(lambda net, x: net.a(net.b(x).square().tanh()), **linears("ab")),
     ),
+    "a flattened square": (
+        lambda: chain(keras, (3, 3), K.Flatten(), K.Dense(4)),
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(9, 4)),
+    ),
     "kernels with an axis of length 1": (
         lambda: chain(keras, (7, 2), K.Reshape((7, 1, 2)), K.Conv2D(4, (7, 1)), K.Flatten()),
         lambda: Net(lambda net, x: net.conv(x.transpose(1, 2)).flatten(1), conv=nn.Conv1d(2, 4, 7)),
@@ -139,6 +144,18 @@ FAULTS = {
         lambda: chain(keras, (4,), K.Dense(8), K.ReLU(6.0), K.Dense(2)),
         lambda: nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)),
         "large inputs.*max_value=6",
+    ),
+    "branches that an unknown layer joins": (
+        lambda: graph_of(
+            keras, (4,), lambda x: K.Lambda(lambda both: both[0] - both[1], (4,))([K.Dense(4)(x), K.Dense(4)(x)])
+        ),
+        lambda: Net(lambda net, x: -net.a(x) + net.b(x), **linears("ab")),
+        "- order: ",
+    ),
+    "an output whose channels may be first or last": (
+        lambda: chain(keras, (4,), K.Dense(8), K.Reshape((2, 2, 2))),
+        lambda: nn.Sequential(nn.Linear(4, 8), nn.Unflatten(1, (2, 2, 2))),
+        "- order: .*channels first and with them last",
     ),
     "a last activation": (
         lambda: chain(keras, (4,), K.Dense(2, "tanh")),
@@ -388,3 +405,29 @@ def test_a_leading_normalization_is_left_to_the_loader_only_if_it_is_skipped(tmp
     assert "standard" in refusal(nn.Linear(4, 3), tmp_path / "m.keras", lr=0.1)
     table = match(nn.Linear(4, 3), tmp_path / "m.keras", names={"standard": None}, lr=0.1)
     assert (table[0].evidence, table.open_points, "loader" in table.notes[0]) == ("outputs agree", [], True)
+
+
+def test_an_order_of_channels_that_no_numbers_show_is_refused(tmp_path):
+    shuffle = K2.Lambda(lambda x: tf.nn.depth_to_space(x, 2))
+    source = chain(tf_keras, (5, 5, 3), K2.Conv2D(8, 1), shuffle, K2.Conv2D(3, 1))
+    source.save(tmp_path / "m.h5")
+    source.save_weights(tmp_path / "weights.h5")
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.PixelShuffle(2), nn.Conv2d(2, 3, 1))
+    for name, example in itertools.product(("m.h5", "weights.h5"), (None, torch.ones(1, 3, 5, 5))):
+        assert "pixel shuffle" in refusal(model, tmp_path / name, example=example, lr=0.1)
+
+    chain(tf_keras, (4, 4, 3), K2.Flatten(), K2.Dense(2)).save_weights(tmp_path / "flat.h5")
+    assert "Pass example" in refusal(nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), tmp_path / "flat.h5", lr=0.1)
+
+
+def test_a_sharded_model_takes_no_example(tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    chain(keras, (4,), K.Dense(4)).save(tmp_path / "m.keras")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = fully_shard(nn.Sequential(nn.Linear(4, 4)))
+        assert "sharded" in refusal(model, tmp_path / "m.keras", example=torch.ones(1, 4), lr=0.1)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -44,7 +44,9 @@ class Node:
         return [*self.inputs, *self.named.values()]
 
     def __repr__(self) -> str:
-        shown = [f"{name}={value!r}" for name, value in self.attributes.items() if name != "value"]
+        shown = [
+            f"{name}={value!r}" for name, value in self.attributes.items() if name != "value" and value is not False
+        ]
         return f"{self.op}({', '.join(shown)})" if shown else self.op
 
 

@@ -37,6 +37,8 @@ class FeatureOrders:
     of_outputs: dict[str, Array] = field(default_factory=dict)
     unknown: set[str] = field(default_factory=set)
     unknown_outputs: set[str] = field(default_factory=set)
+    shuffled_widths: set[int] = field(default_factory=set)  # the numbers of channels that a pixel shuffle takes
+    unshuffled_widths: set[int] = field(default_factory=set)  # and those that its inverse gives
 
 
 class Image(NamedTuple):
@@ -81,6 +83,10 @@ def after(
         if isinstance(form, Unflattened):
             orders.of_outputs |= dict.fromkeys(form.params, form.positions)
         return Image(channel_axis=max(output.ndim - int(operation[-2]) - 1, 0))
+    if operation == "pixel_shuffle" and output.shape[-3] > 1:
+        orders.shuffled_widths.add(tensor.shape[-3])
+    if operation == "pixel_unshuffle" and tensor.shape[-3] > 1:
+        orders.unshuffled_widths.add(output.shape[-3])
     if operation in _CONCATENATIONS and any(isinstance(each, Flattened) for _, each in inputs):
         return _joined(inputs, output)
     if isinstance(form, Flattened) and params:

@@ -24,6 +24,7 @@ FLATTEN_DOUBT = (
     "it may follow a flatten, which orders its features differently in torch. "
     "Pass example, or give (1, 0) if the model permutes to channels last"
 )
+_SHUFFLE_DOUBT = "it may border on a pixel shuffle, which orders channels otherwise than depth_to_space"
 _UNFLATTEN_DOUBT = "its outputs may become an image, which orders them differently in torch. Pass example"
 
 
@@ -59,7 +60,7 @@ def layers_of(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -
     if isinstance(module, nn.Linear):
         return {"": _dense(held["weight"], held.get("bias"), orders)}
     if isinstance(module, CONVOLUTIONS):
-        return {"": _convolution(module, held)}
+        return {"": _convolution(module, held, orders)}
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         table = held["weight"]
         traits: dict[str, object] = {"padding_idx": module.padding_idx, "sparse": module.sparse}
@@ -108,23 +109,25 @@ def _dense(weight: Held, bias: Held | None, orders: FeatureOrders) -> Layer:
     return layer
 
 
-def _convolution(module: nn.modules.conv._ConvNd, held: dict[str, Held]) -> Layer:
+def _convolution(module: nn.modules.conv._ConvNd, held: dict[str, Held], orders: FeatureOrders) -> Layer:
     weight = held["weight"]
     first, second, *space = weight.shape
     layout = layouts.channels_first(len(weight.shape))
     if module.groups == module.in_channels > 1 and not module.transposed:
         layout = layouts.DEPTHWISE_AS_GROUPS.then(layout)
+    of_outputs = _SHUFFLE_DOUBT if module.out_channels in orders.shuffled_widths else ""
+    of_inputs = _SHUFFLE_DOUBT if module.in_channels in orders.unshuffled_widths else ""
     layer = Layer(
         name="",
         kind=Kind.CONVOLUTION,
         shapes={"kernel": (*space, second, first)},
-        parts={"kernel": [Part(weight.name, layout)]},
+        parts={"kernel": [Part(weight.name, layout, doubt=of_outputs or of_inputs)]},
         traits={"is_transposed": module.transposed, "strides": module.stride, "dilation_rate": module.dilation},
     )
     layer.traits["groups"] = module.groups
     if "bias" in held:
         layer.shapes["bias"] = held["bias"].shape
-        layer.parts["bias"] = [Part(held["bias"].name)]
+        layer.parts["bias"] = [Part(held["bias"].name, doubt=of_outputs)]
     return layer
 
 

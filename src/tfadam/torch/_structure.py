@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -87,6 +87,8 @@ def feature_orders(model: nn.Module, names: Mapping[int, str]) -> FeatureOrders:
                 if channels and is_flat and width > channels and width % channels == 0:
                     positions = positions_when_channels_first(channels, width // channels)
                     orders.of_inputs |= dict.fromkeys(names_in(module), positions)
+                if is_flat and channels is None and width % 3 == 0 and math.isqrt(width // 3) ** 2 == width // 3 > 1:
+                    orders.unknown.update(names_in(module))  # it may take a colour image
                 if isinstance(module, nn.Linear):
                     if channels is not None:
                         settled.add(module)
@@ -96,6 +98,7 @@ def feature_orders(model: nn.Module, names: Mapping[int, str]) -> FeatureOrders:
                     since_dense.append(module)
         if chain is model:
             followed.update(since_dense)
+    _note_pixel_shuffles(model, orders)
     orders.unknown_outputs.update(names_in(*[dense for dense in _may_make_an_image(model) if dense not in followed]))
     orders.unknown.update(names_in(*[dense for dense in _may_take_an_image(model) if dense not in settled]))
     return orders
@@ -107,6 +110,23 @@ def _input_width(module: nn.Module) -> int | None:
     if isinstance(module, nn.BatchNorm1d):
         return module.num_features
     return module.normalized_shape[-1] if isinstance(module, (nn.LayerNorm, nn.RMSNorm)) else None
+
+
+def _note_pixel_shuffles(model: nn.Module, orders: FeatureOrders) -> None:
+    convolutions = [module for module in model.modules() if isinstance(module, CONVOLUTIONS)]
+
+    def with_several_channels(widths: Iterable[int], factor: int) -> list[int]:
+        return [width for width in widths if width % factor**2 == 0 and width > factor**2]
+
+    for module in model.modules():
+        if isinstance(module, nn.PixelShuffle):
+            orders.shuffled_widths.update(
+                with_several_channels((each.out_channels for each in convolutions), module.upscale_factor)
+            )
+        elif isinstance(module, nn.PixelUnshuffle):
+            orders.unshuffled_widths.update(
+                with_several_channels((each.in_channels for each in convolutions), module.downscale_factor)
+            )
 
 
 def _may_make_an_image(model: nn.Module) -> list[nn.Linear]:

@@ -66,7 +66,7 @@ def _differences(walk: Walk, outcome: Outcome, of_others: KeySet) -> Iterator[st
                 return
             values.update(overruled.values)
     for output, ending in outcome.endings.items():
-        if not endings.holds(walk, values[output], ending):
+        if endings.agreeing_axes(walk, values[output], ending) is None:
             yield diagnosis.of_output(walk, output, values, of_others)
 
 

@@ -29,8 +29,9 @@ def of_layer(walk: Walk, number: int, stage: Stage, proposal: Proposal) -> str:
     pairs = list(walk.counterparts(number, stage, proposal.keys))
     if not pairs:
         return f"The model's {layer.name!r}{_line([walk.side.users[layer][0]])} failed on random weights and inputs."
+    is_recurrent = "recurrent_kernel" in layer.shapes  # the run may have kept only its last output
     fitting = (pair for pair in pairs if agreement.fitting_axes(pair[0].shape or (), pair[2].shape))
-    value, node, theirs = next((pair for pair in fitting if pair[0] is pairs[0][0]), pairs[0])
+    value, node, theirs = next((pair for pair in fitting if is_recurrent or pair[0] is pairs[0][0]), pairs[0])
     return _difference(walk, repr(layer.name), value, stage.values[value], node, theirs)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from tfadam._graph import OPERATIONS, Node, inputs_first
 from tfadam._resume.port import Value
 from tfadam._resume.proof import agreement
+from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.sides import KeySet, StoredSide, is_within, union
 from tfadam._resume.proof.walk import Values, Walk
 from tfadam._state import Array
@@ -19,6 +20,7 @@ class Ending(NamedTuple):
     output: Node  # the stored output that it stands for
     node: Node  # what is compared
     takes_log_softmax: bool = False
+    axes: Axes = ()
 
     @property
     def note(self) -> str:
@@ -58,23 +60,25 @@ def _endings(output: Node) -> Iterator[Ending]:
         yield Ending(output, logits, takes_log_softmax=True)
 
 
-def agreeing(walk: Walk, values: Values, of_others: KeySet) -> dict[Value, Ending]:
+def agreeing(walk: Walk, values: Values, of_others: KeySet, other_than: Mapping[Value, Axes]) -> dict[Value, Ending]:
     found = {}
     for value in walk.side.outputs:
         outputs = stored_outputs(walk.stored, walk.upstream[value], of_others)
         for ending in (ending for output in outputs for ending in _endings(output)):
-            if holds(walk, values[value], ending):
-                found[value] = ending
+            axes = agreeing_axes(walk, values[value], ending)
+            if axes is not None and axes != other_than.get(value):
+                found[value] = ending._replace(axes=axes)
                 break
     return found
 
 
-def holds(walk: Walk, ours: Array | None, ending: Ending) -> bool:
+def agreeing_axes(walk: Walk, ours: Array | None, ending: Ending) -> Axes | None:
     theirs = ending.array(walk)
     if ours is None or theirs is None:
-        return False
+        return None
     ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
-    return agreement.in_order(ours, theirs, agreement.limit(theirs, walk.tolerance)) is not None
+    found = agreement.in_order(ours, theirs, agreement.limit(theirs, walk.tolerance))
+    return found.axes if found else None
 
 
 def first_unexplained(walk: Walk, endings: Mapping[Value, Ending]) -> Value | None:

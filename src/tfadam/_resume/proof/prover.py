@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfadam._graph import Graph, inputs_first
+from tfadam._graph import Graph, Node, inputs_first
 from tfadam._messages import listed
 from tfadam._resume.corrections import Corrections
 from tfadam._resume.layers import LOOSE, Kind, Layer, Model, Part
 from tfadam._resume.links import Evidence, Links
 from tfadam._resume.open_points import OpenPoint, Word
-from tfadam._resume.port import ForwardPass
+from tfadam._resume.port import ForwardPass, Value
 from tfadam._resume.proof import agreement, checks, dropout, probes, unknowns
+from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.probes import Feed
 from tfadam._resume.proof.proposals import Proposer
 from tfadam._resume.proof.search import Choice, Outcome, Rules, Search
@@ -26,6 +27,7 @@ from tfadam._state import Array, Shape
 _STAND_IN_TOLERANCE = 3e-5  # of a tensor's largest number. Layers that agree differ by up to 4e-6.
 _MOST_FAULTS = 3
 _MOST_RIVALS = 24
+_NO_RULES = Rules()
 
 
 class Question(NamedTuple):
@@ -121,13 +123,7 @@ class _Prover:
                 positive.add(key)
         return probes.StandIns(self._stored, positive)
 
-    def _attempt(
-        self,
-        side: ModelSide,
-        feed: Feed,
-        overruled: frozenset[int] = frozenset(),
-        allowed: Mapping[Layer, KeySet] | None = None,
-    ) -> _Attempt:
+    def _attempt(self, side: ModelSide, feed: Feed, rules: Rules = _NO_RULES) -> _Attempt:
         question = self._question
         walk = Walk(
             self._stored, side, feed, probes.inputs(side.forward.example, feed), self._stand_ins, _STAND_IN_TOLERANCE
@@ -135,7 +131,7 @@ class _Prover:
         proposer = Proposer(
             self._stored, side, question.model, question.corrections, set(self._stored.keys_in(self._trained))
         )
-        outcome = Search(walk, proposer, Rules(self._of_others(side), overruled, allowed or {})).run()
+        outcome = Search(walk, proposer, rules._replace(of_others=self._of_others(side))).run()
         walk.release()
         return _Attempt(walk, feed, proposer, outcome)
 
@@ -202,7 +198,14 @@ class _Prover:
     def _rivals(self, best: _Attempt, agreeing: Sequence[_Attempt]) -> Iterator[_Attempt]:
         """Yields the pairings that agree too, and give other outputs: by other inputs, or by ending at other nodes."""
         stored, walk = self._stored, best.walk
-        yield from (each for each in agreeing if each is not best and _filling(each) != _filling(best))
+        yield from (each for each in agreeing if _entries(each) != _entries(best) and _filling(each) != _filling(best))
+        for output, ending in best.outcome.endings.items():
+            shape = output.shape or ()
+            is_a_cube = len(shape) > 3 and len(set(shape[1:])) == 1 and shape[1] > 1
+            if is_a_cube and self._question.model.host.may_move_axes and _is_unflattened(output, walk.side):
+                rival = self._attempt(walk.side, best.feed, Rules(other_than={output: ending.axes}))
+                if not rival.outcome.fault:
+                    yield rival
 
         def sizes(keys: KeySet) -> list[int]:
             return sorted(math.prod(stored.shapes[key]) for key in stored.keys_in(keys))
@@ -213,7 +216,7 @@ class _Prover:
             for keys in ends:
                 if keys != own and keys.bit_count() == own.bit_count() and sizes(keys) == sizes(own):
                     allowed = {layer: keys for layer, taken in best.pairing.items() if is_within(taken, own)}
-                    rival = self._attempt(walk.side, best.feed, allowed=allowed)
+                    rival = self._attempt(walk.side, best.feed, Rules(allowed=allowed))
                     if not rival.outcome.fault:
                         yield rival
 
@@ -228,7 +231,7 @@ class _Prover:
             if theirs.get(layer.name, keys) != keys
         ]
         if not differing:
-            return "The model fits with its input's axes in two orders. Pass example, and if need be expected."
+            return "The model fits with the channels first and with them last. Pass example, or else give layouts."
         taken = ", ".join(f"{ours!r} as {first!r} (or else {second!r})" for ours, first, second in differing[:4])
         remedy = "Say which is which in names={stored layer: the model's layer}, or pass expected."
         return f"Two pairings agree with the run, and give different outputs. One takes {taken}. {remedy}"
@@ -240,7 +243,9 @@ class _Prover:
             faults.append(attempt.outcome.fault)
             if len(faults) > _MOST_FAULTS or faults[-1].stage == len(attempt.walk.side.stages):
                 break
-            further = self._attempt(attempt.walk.side, attempt.feed, overruled=frozenset(each.stage for each in faults))
+            further = self._attempt(
+                attempt.walk.side, attempt.feed, Rules(overruled=frozenset(each.stage for each in faults))
+            )
             if further.outcome.fault and further.outcome.fault.stage <= faults[-1].stage:
                 break
             attempt = further
@@ -260,12 +265,17 @@ class _Prover:
         proven, doubtful = _proven_and_doubtful(choices, self._stored, is_complete and bool(attempt.outcome.endings))
         unsure = [each.node for choice in choices if not choice.keeps_arrangement for each in choice.adoptions]
         in_the_dark = unknowns.next_to(self._stored, unsure)
+        next_to_unknowns = unknowns.next_to(
+            self._stored, [each.node for choice in choices for each in choice.adoptions]
+        )
         kept = []
         for choice in choices[1:]:
             assert choice.layer is not None
             made, keys = choice.proposal.made, choice.proposal.keys
             is_reordered = any(part.reorders_features for parts in choice.layer.parts.values() for part in parts)
-            if keys & doubtful or (keys & in_the_dark and is_reordered):
+            has_a_doubt = any(part.doubt for parts in choice.layer.parts.values() for part in parts)
+            is_beyond_numbers = keys & next_to_unknowns and has_a_doubt and choice.layer.kind is not Kind.TENSOR
+            if keys & doubtful or is_beyond_numbers or (keys & in_the_dark and is_reordered):
                 continue
             if is_within(keys, proven):
                 links = [link._replace(doubt="", evidence=Evidence.OUTPUTS) for link in made.links]
@@ -311,6 +321,19 @@ def _unchecked(reason: str) -> Proof:
     return Proof(Links(), [f"The port is unchecked, since {reason}."])
 
 
+def _entries(attempt: _Attempt) -> list[tuple[Node, Axes] | None]:
+    """Returns where each input enters. Only an image may have either order: a sequence that fits as it is, is so."""
+    return [entry and (entry.node, entry.axes if len(entry.axes) > 3 else ()) for entry in attempt.feed]
+
+
+def _is_unflattened(output: Value, side: ModelSide) -> bool:
+    """Whether the last layer gave a vector, so that no weight shows which of the output's axes has the channels."""
+    since_the_last_layer = inputs_first(
+        [output], lambda each: [] if each in side.forward.uses else side.data_operands(each)
+    )
+    return any(len(each.shape or ()) == 2 for each in since_the_last_layer)
+
+
 def _filling(attempt: _Attempt) -> list[tuple[str, str, str]]:
     links = [link for choice in attempt.outcome.choices for link in choice.proposal.made.links]
     return sorted((link.key, link.name, f"{link.layout.description} {link.reorders_features}") for link in links)
@@ -321,21 +344,23 @@ def _proven_and_doubtful(choices: Sequence[Choice], stored: StoredSide, ends_ali
 
     Of layers side by side, each agrees with any of the stored ones. Only the tensor that joins them tells which.
     """
-    proven = doubtful = passed = 0
+    proven = passed = 0
     unsettled: list[Choice] = []
+    left_open: set[KeySet] = set()  # each has a choice and its rivals
     for choice in choices:
         unsettled += [choice] if choice.rivals else []
         proven |= union(choice.agreeing) & ~passed
         unsettled = [
-            each
-            for each in unsettled
-            if not any(
-                is_within(each.proposal.keys | each.rivals, keys & ~passed | proven & keys) for keys in choice.agreeing
-            )
+            each for each in unsettled if not any(is_within(each.contested, keys & proven) for keys in choice.agreeing)
         ]
         skipped = union(stored.upstream[each.node] for each in choice.adoptions)
         if choice.verdict in (Verdict.DIFFERS, Verdict.UNKNOWN):
             skipped |= union(stored.needs[key] | stored.bits[key] for key in stored.keys_in(choice.proposal.keys))
         passed |= skipped & ~proven
-        doubtful |= union(each.proposal.keys for each in unsettled if each.proposal.keys & skipped)
-    return proven, doubtful | (0 if ends_alike else union(each.proposal.keys for each in unsettled))
+        left_open.update(each.contested for each in unsettled if each.proposal.keys & skipped)
+    if not ends_alike:
+        left_open.update(each.contested for each in unsettled)
+    in_those_branches = [
+        key for key, needs in stored.needs.items() for keys in left_open if needs & keys and not is_within(keys, needs)
+    ]
+    return proven, union(left_open) | stored.set_of(in_those_branches)

@@ -9,6 +9,7 @@ from tfadam._resume.layers import Kind, Layer
 from tfadam._resume.links import Links
 from tfadam._resume.port import Value
 from tfadam._resume.proof import diagnosis, endings, unknowns
+from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.endings import Ending
 from tfadam._resume.proof.proposals import Proposal, Proposer
 from tfadam._resume.proof.sides import KeySet, is_within, union
@@ -31,6 +32,10 @@ class Choice(NamedTuple):
     agreeing: set[KeySet]
     adoptions: Sequence[Adoption] = ()
     keeps_arrangement: bool = True
+
+    @property
+    def contested(self) -> KeySet:
+        return self.proposal.keys | self.rivals
 
 
 @dataclass
@@ -68,6 +73,7 @@ class Rules(NamedTuple):
     of_others: KeySet = 0  # tensors of other networks in the file, or that the caller skips
     overruled: frozenset[int] = frozenset()  # stages with a known fault
     allowed: Mapping[Layer, KeySet] = {}
+    other_than: Mapping[Value, Axes] = {}  # the order of axes in which an output must not be read
 
 
 class Search:
@@ -105,7 +111,7 @@ class Search:
         walk = self._walk
         walk.adopt(state.adopted)
         self._trials += 1
-        found = endings.agreeing(walk, values, self._rules.of_others)
+        found = endings.agreeing(walk, values, self._rules.of_others, self._rules.other_than)
         if (output := endings.first_unexplained(walk, found)) is None:
             return Outcome(state.choices(), found, None, self._progress)
         if self._is_furthest(state):
