@@ -23,6 +23,7 @@ class Layout(NamedTuple):
         return self.apply(np.broadcast_to(np.float32(0), shape)).shape
 
 
+USERS_OWN = "your function"
 AS_IS = Layout("", lambda array: array)
 TRANSPOSED = Layout("transposed", np.transpose)
 DEPTHWISE_AS_GROUPS = Layout("", lambda kernel: kernel.reshape(*kernel.shape[:-2], 1, -1))
@@ -87,5 +88,5 @@ def from_user(given: GivenLayout) -> Layout:
     if given is None:
         return AS_IS
     if callable(given):
-        return Layout("your function", lambda array: np.asarray(given(array)))
+        return Layout(USERS_OWN, lambda array: np.asarray(given(array)))
     return with_axes(given)

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._resume import layouts, open_points
+from tfadam._resume.layouts import Layout
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint
 from tfadam._state import Array, Shape
+
+_ROWS_IN_CACHE = 128  # a transposed copy of this many at a time reads each cache line once
 
 
 class _Copy(NamedTuple):
@@ -95,12 +98,27 @@ def assembled(links: Sequence[Link], tensors: Mapping[str, Array], shape: Shape,
     return whole
 
 
+def _through_a_view(layout: Layout, shape: Shape, value: Array) -> Array | None:
+    """Most layouts give a view, and what is written to that lands in the stored order. None if this one does not."""
+    if layouts.USERS_OWN in layout.description:  # it may also compute, in place
+        return None
+    restored = np.empty(shape, value.dtype)
+    view = layout.apply(restored)
+    if not (view.ndim and view.size == restored.size and view.flags.writeable and np.may_share_memory(view, restored)):
+        return None
+    for start in range(0, len(view), _ROWS_IN_CACHE):
+        view[start : start + _ROWS_IN_CACHE] = value[start : start + _ROWS_IN_CACHE]
+    return restored
+
+
 def backwards(links: Sequence[Link], shape: Shape, parameter: Callable[[str], Array]) -> Array:
     """One stored tensor from the parameters that it fills. A layout shows its inverse by moving the positions."""
     first, *others = links
     if first.layout is layouts.AS_IS and not others:
         return parameter(first.name)[first.where]
     size = math.prod(shape)
+    if not others and (viewed := _through_a_view(first.layout, shape, parameter(first.name)[first.where])) is not None:
+        return viewed
     positions = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64).reshape(shape)
     times_filled = np.zeros(size, np.uint8)
     restored = None
