@@ -76,7 +76,7 @@ def test_a_forked_child_and_a_late_thread_can_step():
     optimizer.step([w.copy()])
     if (child := os.fork()) == 0:
         optimizer.step([w.copy()])
-        os._exit(0 if threading.active_count() == 2 else 1)
+        os._exit(0 if "tfadam_0" in [thread.name for thread in threading.enumerate()] else 1)
     assert os.waitpid(child, 0)[1] == 0
     threading.Timer(0.2, lambda: print(optimizer.step([w.copy()]) or "stepped")).start()
     """
