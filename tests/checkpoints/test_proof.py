@@ -218,6 +218,9 @@ def test_two_linear_heads_need_names_or_expected(tmp_path):
     mean, spread = map(np.asarray, source(x))
     anonymous = Net(lambda net, x: (net.a(x), net.b(x)), **linears("ab"))
     assert re.search("order: Two pairings.*'a' as 'mean' \\(or else 'spread'\\)", refusal(anonymous, path, lr=0.1))
+    zeros = np.zeros((1, 4), "f")
+    on_zeros = {"example": torch.tensor(zeros), "expected": list(map(np.asarray, source(zeros)))}
+    assert "- order: " in refusal(anonymous, path, lr=0.1, **on_zeros)
     for model, options in (
         (copy.deepcopy(anonymous), {"names": {"spread": "a"}}),
         (anonymous, {"example": torch.tensor(x), "expected": [spread, mean]}),
