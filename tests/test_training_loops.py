@@ -40,6 +40,7 @@ def losses_in_trainer(name, folder, checkpoint=None):
     optimizer = tfadam.torch.resume(
         model, RECORDED / name / "ckpt", example=words[:1], lr=rate, eps=1e-5, weight_decay=0.1,
         exclude_from_weight_decay=NOT_DECAYED, global_clipnorm=2.0,
+        accept="gradients",  # the recorded run made its gradients dense before it clipped them
     )  # fmt: skip
     losses = []
     model.register_forward_hook(lambda module, inputs, output: losses.append(output.loss.item()))
@@ -65,6 +66,8 @@ def test_adam_weight_decay_is_asked_for_what_its_file_lacks():
     model = transformers.BertForSequenceClassification(transformers.AutoConfig.from_pretrained(folder))
     with pytest.raises(ValueError, match=r"(?s)learning rate is unknown.*weight_decay_rate is not stored"):
         tfadam.torch.resume(model, folder / "ckpt")
+    with pytest.raises(ValueError, match="gradients: The run clipped the rows of a sparse gradient"):
+        tfadam.torch.resume(model, folder / "ckpt", global_clipnorm=1.0)
     with pytest.raises(ValueError, match="'norm1', which no weight's name contains"):
         tfadam.torch.resume(model, folder / "ckpt", exclude_from_weight_decay=["norm1"])
 

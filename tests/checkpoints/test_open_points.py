@@ -160,7 +160,9 @@ def test_clipnorm_stays_with_the_runs_variables_and_frozen_stays_frozen_after_a_
     optimizer = keras.optimizers.Adam(0.02, epsilon=1e-4, clipnorm=0.002)
     expected = keras_run(build(keras), optimizer, data, tmp_path / "m.keras")
     model = build_in_torch()
-    optimizer = resume(model, tmp_path / "m.keras", example=prepare(data[0][0]))
+    # The run made its embedding's gradient dense before it clipped, which no file shows.
+    accept = ["gradients"] if network == "recurrent" else []
+    optimizer = resume(model, tmp_path / "m.keras", example=prepare(data[0][0]), accept=accept)
     losses = torch_losses(model, optimizer, data[STOP : STOP + 3])
     second_model, second_optimizer = restarted(model, optimizer, build_in_torch)
     rest = torch_losses(second_model, second_optimizer, data[STOP + 3 :])

@@ -113,7 +113,7 @@ def of_embeddings(model: Model, found: Match, state: StoredAdam, settings: Setti
             "Build it with sparse=True, or pass lazy=False.",
         )
     sparse = _read.found_of(state).sparse_variables
-    clipped = [name for name, key in dense_tables.items() if key in sparse or settings.variant == "keras-legacy"]
+    clipped = [name for name, key in dense_tables.items() if key in sparse or settings.variant.startswith("keras")]
     if clipped and any(getattr(settings, limit) is not None for limit in CLIP_LIMITS):
         yield OpenPoint(
             Word.GRADIENTS,
