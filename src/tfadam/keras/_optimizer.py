@@ -171,7 +171,7 @@ class Adam(keras.optimizers.Optimizer):
     def apply(self, grads: Sequence[Number], trainable_variables: Sequence[keras.Variable] | None = None) -> None:
         """As Keras's."""
         self._takes_late_exclusions = False  # a traced step would not see a later change
-        if keras.backend.backend() == "torch" and trainable_variables is not None and len(grads):
+        if not self.built and keras.backend.backend() == "torch" and trainable_variables is not None and len(grads):
             with keras.name_scope(self.name, caller=self):  # here, since the step may run outside the caller's scopes
                 self.build(trainable_variables)
         self._stepper.run_whole(functools.partial(super().apply, grads, trainable_variables), grads)
