@@ -67,7 +67,8 @@ class Guard:
 
     def before_loading(self, state_dict: StateDict, groups: Sequence[Group]) -> None:
         theirs = state_dict.get(SAMPLE_KEY)
-        if theirs and theirs.items() <= self.overwritten.items() and theirs != self.resumed == _sample_of(groups):
+        were_overwritten = theirs and theirs != self.resumed and theirs.items() <= self.overwritten.items()
+        if were_overwritten and _sample_of(groups) == self.resumed:
             raise ValueError(
                 f"resume has replaced the weights that this state dict belongs to by older ones. {_REMEDY}"
             )
