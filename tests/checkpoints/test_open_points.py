@@ -227,6 +227,14 @@ def test_layers_that_would_train_otherwise(tmp_path):
     assert open_words(resume, model, path, lazy=True, message="sparse=True") == []
 
 
+def test_clipping_that_comes_as_a_keyword_is_open_for_a_dense_embedding(tmp_path):
+    table = {"table/embeddings": np.ones((7, 4), "f")}
+    checkpoint.write(tmp_path / "m", table, tfadam.AdamState(table, table, 0.9**2, 0.999**2))
+    given = STATED | {"lr": 0.1, "global_clipnorm": 1.0}
+    assert open_words(resume, nn.Embedding(7, 4), tmp_path / "m", **given) == ["gradients"]
+    resume(nn.Embedding(7, 4, sparse=True), tmp_path / "m", **given)
+
+
 def test_a_forget_bias_that_no_graph_shows_is_asked_for(tmp_path):
     data = batches((3, 4), (4,))
     expected, _ = session_run(cells, data, save_to=tmp_path / "model.ckpt")

@@ -112,8 +112,10 @@ def of_embeddings(model: Model, found: Match, state: StoredAdam, settings: Setti
             f"The run was lazy, but {listed(dense_tables, 4)} has dense gradients, which would move every row. "
             "Build it with sparse=True, or pass lazy=False.",
         )
+    # Only a TensorFlow 1 graph can show that a lookup's gradient was dense.
+    has_graph = settings.variant == "tf1" and "epsilon" not in state.assumed
     sparse = _read.found_of(state).sparse_variables
-    clipped = [name for name, key in dense_tables.items() if key in sparse or settings.variant.startswith("keras")]
+    clipped = [name for name, key in dense_tables.items() if key in sparse or not has_graph]
     if clipped and any(getattr(settings, limit) is not None for limit in CLIP_LIMITS):
         yield OpenPoint(
             Word.GRADIENTS,
