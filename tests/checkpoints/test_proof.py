@@ -423,6 +423,29 @@ def test_an_order_of_channels_that_no_numbers_show_is_refused(tmp_path):
     assert "Pass example" in refusal(nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), tmp_path / "flat.h5", lr=0.1)
 
 
+def test_without_an_architecture_a_flatten_is_seen_or_refused_but_never_guessed(tmp_path):
+    x = np.random.default_rng(0).standard_normal((2, 4, 4, 3), np.float32)
+
+    def saved(*layers):
+        source = chain(tf_keras, (4, 4, 3), K2.Conv2D(2, 1), *layers)
+        source.save_weights(tmp_path / "weights.h5")
+        return source(x)
+
+    expected = saved(K2.GlobalAveragePooling2D(), K2.Dense(8), K2.Dense(3))
+    model = Net(
+        lambda m, x: m.b(m.a(m.conv(x).mean((2, 3)))), conv=nn.Conv2d(3, 2, 1), a=nn.Linear(2, 8), b=nn.Linear(8, 3)
+    )
+    resume(model, tmp_path / "weights.h5", lr=0.1)
+    np.testing.assert_allclose(model(channels_first(x)).detach(), expected, atol=1e-6)
+
+    # The layer after the flatten is as wide as another's output, and the view takes images of any size.
+    saved(K2.Flatten(), K2.Dense(4), K2.Dense(32))
+    model = Net(
+        lambda m, x: m.b(m.a(m.conv(x).view(-1, 32))), conv=nn.Conv2d(3, 2, 1), a=nn.Linear(32, 4), b=nn.Linear(4, 32)
+    )
+    assert "'a.weight' cannot be told: it may follow a flatten" in refusal(model, tmp_path / "weights.h5", lr=0.1)
+
+
 def test_a_sharded_model_takes_no_example(tmp_path, monkeypatch):
     from torch.distributed.fsdp import fully_shard
 

@@ -2,9 +2,10 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +14,12 @@ from tfadam._resume.layers import ATTENTION_OUTPUT, Layer, Model
 from tfadam._resume.order import Chained
 from tfadam._resume.port import ForwardPass
 from tfadam._state import Array
-from tfadam.torch import _layers, _structure, _tracing
+from tfadam.torch import _layers, _structure, _tracing, _unseen_features
 from tfadam.torch._features import FeatureOrders
 from tfadam.torch._host import Torch
 from tfadam.torch._tracing import Trace
 
+_USUAL_LENGTH_BY_RANK = {1: 1024, 2: 224, 3: 32}  # of each axis of an image
 _OUTPUT_PROJECTION = 3  # it runs after an attention's query, key and value
 
 
@@ -60,7 +62,9 @@ def describe(model: nn.Module, example: Any = None, needs_whole_example: bool = 
     model = _structure.unwrapped(model)
     weights = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     if example is None:
-        traced = Trace(None, {}, _structure.feature_orders(model, names))
+        traced = Trace(None, {}, _unseen_features.feature_orders(model, names))
+        if not is_sharded:
+            traced = _with_doubts_settled(traced, model, weights)
     else:
         traced = (_tracing.trace if needs_whole_example else _tracing.trace_a_few_samples)(model, weights, example)
     layers = _layers_of(model, tensors, names, traced)
@@ -80,7 +84,34 @@ def describe(model: nn.Module, example: Any = None, needs_whole_example: bool = 
     return Described(described, tensors)
 
 
+def _with_doubts_settled(unseen: Trace, model: nn.Module, weights: Mapping[str, Tensor]) -> Trace:
+    """Runs the model on a usual input, if it takes one. Where it flattens does not depend on the size."""
+    doubts = unseen.feature_orders.unknown | unseen.feature_orders.unknown_outputs
+    matrices = {name for name in doubts if name in weights and weights[name].ndim == 2}
+    for array in _usual_inputs(model) if matrices else ():
+        traced = _made_up_trace(model, weights, [array])
+        if traced is None or traced.forward is None or not matrices <= traced.uses.keys():
+            continue
+        # `view(-1, n)` also takes an image of the wrong size, and makes more samples of it.
+        if all(output.shape and output.shape[0] == len(array) for output in traced.forward.outputs):
+            return traced._replace(forward=None)
+    return unseen
+
+
+def _usual_inputs(model: nn.Module) -> Iterator[Array]:
+    """Yields an image for the model's first convolution, a bare signal, and a sequence of ids."""
+    for first in [module for module in model.modules() if isinstance(module, _structure.CONVOLUTIONS)][:1]:
+        rank = len(first.kernel_size)
+        image = np.ones((2, first.in_channels, *[_USUAL_LENGTH_BY_RANK[rank]] * rank), np.float32)
+        yield from (image, image[:, 0], np.ones((2, 16), np.int64))
+
+
 def _made_up_pass(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[Array]) -> ForwardPass | None:
+    traced = _made_up_trace(model, weights, arrays)
+    return traced.forward if traced else None
+
+
+def _made_up_trace(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[Array]) -> Trace | None:
     like = next(iter(weights.values()))
     example = tuple(
         torch.tensor(each, dtype=like.dtype if each.dtype.kind == "f" else None, device=like.device).contiguous()
@@ -89,7 +120,7 @@ def _made_up_pass(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _tracing.trace(model, weights, example).forward
+            return _tracing.trace(model, weights, example)
     except Exception:  # the model does not take such inputs, and may say so in any way
         return None
 
