@@ -14,16 +14,17 @@ Index: TypeAlias = tuple[slice | Array, ...]
 class Layout(NamedTuple):
     description: str
     apply: Callable[[Array], Array]
+    runs_users_code: bool = False  # which may also compute, or write to its argument
 
     def then(self, second: "Layout") -> "Layout":
         description = ", ".join(part for part in (self.description, second.description) if part)
-        return Layout(description, lambda array: second.apply(self.apply(array)))
+        runs_users_code = self.runs_users_code or second.runs_users_code
+        return Layout(description, lambda array: second.apply(self.apply(array)), runs_users_code)
 
     def shape_of_result(self, shape: Shape) -> Shape:
         return self.apply(np.broadcast_to(np.float32(0), shape)).shape
 
 
-USERS_OWN = "your function"
 AS_IS = Layout("", lambda array: array)
 TRANSPOSED = Layout("transposed", np.transpose)
 DEPTHWISE_AS_GROUPS = Layout("", lambda kernel: kernel.reshape(*kernel.shape[:-2], 1, -1))
@@ -88,5 +89,5 @@ def from_user(given: GivenLayout) -> Layout:
     if given is None:
         return AS_IS
     if callable(given):
-        return Layout(USERS_OWN, lambda array: np.asarray(given(array)))
+        return Layout("your function", lambda array: np.asarray(given(array)), runs_users_code=True)
     return with_axes(given)

@@ -100,7 +100,7 @@ def assembled(links: Sequence[Link], tensors: Mapping[str, Array], shape: Shape,
 
 def _through_a_view(layout: Layout, shape: Shape, value: Array) -> Array | None:
     """Most layouts give a view, and what is written to that lands in the stored order. None if this one does not."""
-    if layouts.USERS_OWN in layout.description:  # it may also compute, in place
+    if layout.runs_users_code:
         return None
     restored = np.empty(shape, value.dtype)
     view = layout.apply(restored)

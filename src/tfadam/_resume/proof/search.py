@@ -40,12 +40,14 @@ class Choice(NamedTuple):
 
 @dataclass
 class _State:
+    """A point that the search has reached, and can come back to."""
+
     before: "_State | None" = None
     choice: Choice | None = None
     next_stage: int = 0
-    taken: KeySet = 0
-    judged: KeySet = 0
-    waiting: int = 0
+    taken: KeySet = 0  # the stored tensors that have a place
+    judged: KeySet = 0  # those of them that numbers have compared
+    waiting: int = 0  # layers in a row that nothing has judged
     adopted: Mapping[Node, Array] = field(default_factory=dict)
 
     def choices(self) -> list[Choice]:
@@ -55,6 +57,15 @@ class _State:
             found.append(state.choice)
             state = state.before
         return found[::-1]
+
+
+class _Turn(NamedTuple):
+    """The model's layer that is to be filled next."""
+
+    layer: Layer
+    upstream: KeySet  # what leads to it
+    candidates: list[str]  # the stored tensors that could be its main one
+    rivals: KeySet  # the same, as a set
 
 
 class Fault(NamedTuple):
@@ -121,54 +132,76 @@ class Search:
         return None
 
     def _successors(self, state: _State, values: Values) -> Iterator[tuple[_State, Values]]:
-        walk, number = self._walk, state.next_stage
-        if not number:
+        """Yields each way to go on: first with the proposals that agree, and then with those that may yet."""
+        if state.next_stage == 0:  # it needs no weights
             nothing = Proposal(Links(), 0, is_customary=True)
-            yield from self._after(state, None, nothing, 0, self._try(state, values, nothing))
+            yield from self._after(state, None, nothing, self._try(state, values, nothing))
             return
-        layer = walk.side.layers[number - 1]
-        upstream = union(walk.upstream.get(each, 0) for each in walk.side.data_operands(walk.side.users[layer][0]))
-        candidates = self._proposer.candidates(layer, state.taken)
-        rivals = walk.stored.set_of(candidates)
-        undecided = []
+
+        turn = self._turn(state)
+        postponed = []
         refusals = []
-        for proposal in self._proposer.of(layer, candidates, state.taken, upstream):
+        for proposal in self._proposer.of(turn.layer, turn.candidates, state.taken, turn.upstream):
             refusals += proposal.made.refusals
-            if proposal.made.refusals or not is_within(proposal.keys, self._rules.allowed.get(layer, -1)):
+            if proposal.made.refusals or not is_within(proposal.keys, self._rules.allowed.get(turn.layer, -1)):
                 continue
             stage = self._try(state, values, proposal)
             if stage.verdict is Verdict.AGREES:
-                yield from self._after(state, layer, proposal, rivals, stage)
-            elif stage.verdict is Verdict.UNKNOWN:
-                undecided += [proposal] if proposal.is_customary else []
+                yield from self._after(state, turn, proposal, stage)
             else:
-                if stage.verdict is Verdict.DIFFERS and self._is_furthest(state, has_a_gap=True):
-                    self._note(
-                        state,
-                        self._waiting_text(state) or diagnosis.of_layer(walk, number, stage, proposal),
-                        has_a_gap=True,
-                    )
-                is_overruled = stage.verdict is Verdict.DIFFERS and number in self._rules.overruled
-                is_a_part = stage.verdict is Verdict.UNDECIDED and self._is_a_part(
-                    number, proposal, upstream, state.taken
-                )
-                if is_overruled or is_a_part or self._may_agree_later(layer):
-                    undecided.append(proposal)
-                elif self._is_furthest(state):
-                    self._note(state, diagnosis.of_missing_weights(walk, layer, proposal, state.taken | proposal.keys))
+                self._note_a_gap(state, proposal, stage)
+                if self._is_worth_postponing(state, turn, proposal, stage):
+                    postponed.append(proposal)
+                else:
+                    self._note_missing_weights(state, turn, proposal, stage)
             if self._trials >= _MOST_TRIALS:
                 return
-        for proposal in undecided:
-            stage = self._try(state, values, proposal)
-            if number in self._rules.overruled and stage.verdict is Verdict.DIFFERS:
-                if overruled := walk.overrule(number, stage, proposal.keys):
-                    yield from self._after(state, layer, proposal, rivals, overruled, is_overruled=True)
-            elif state.waiting < _MOST_WAITING or stage.verdict is Verdict.UNKNOWN:
-                yield from self._after(state, layer, proposal, rivals, stage)
+        for proposal in postponed:
+            yield from self._after_a_postponed(state, turn, proposal, self._try(state, values, proposal))
         if self._is_furthest(state):
-            self._note(
-                state, self._waiting_text(state) or diagnosis.of_missing_partner(walk, layer, state.taken, refusals)
-            )
+            text = self._waiting_text(state)
+            self._note(state, text or diagnosis.of_missing_partner(self._walk, turn.layer, state.taken, refusals))
+
+    def _turn(self, state: _State) -> _Turn:
+        walk = self._walk
+        layer = walk.side.layers[state.next_stage - 1]
+        operands = walk.side.data_operands(walk.side.users[layer][0])
+        candidates = self._proposer.candidates(layer, state.taken)
+        return _Turn(
+            layer=layer,
+            upstream=union(walk.upstream.get(each, 0) for each in operands),
+            candidates=candidates,
+            rivals=walk.stored.set_of(candidates),
+        )
+
+    def _is_worth_postponing(self, state: _State, turn: _Turn, proposal: Proposal, stage: Stage) -> bool:
+        """Returns whether a proposal that does not agree now may still be the right one."""
+        if stage.verdict is Verdict.UNKNOWN:
+            return proposal.is_customary
+        if stage.verdict is Verdict.DIFFERS and state.next_stage in self._rules.overruled:
+            return True
+        if stage.verdict is Verdict.UNDECIDED and self._is_a_part(state, turn, proposal):
+            return True
+        return self._may_agree_later(turn.layer)
+
+    def _after_a_postponed(
+        self, state: _State, turn: _Turn, proposal: Proposal, stage: Stage
+    ) -> Iterator[tuple[_State, Values]]:
+        if stage.verdict is Verdict.DIFFERS and state.next_stage in self._rules.overruled:
+            if overruled := self._walk.overrule(state.next_stage, stage, proposal.keys):
+                yield from self._after(state, turn, proposal, overruled, is_overruled=True)
+        elif state.waiting < _MOST_WAITING or stage.verdict is Verdict.UNKNOWN:
+            yield from self._after(state, turn, proposal, stage)
+
+    def _note_a_gap(self, state: _State, proposal: Proposal, stage: Stage) -> None:
+        if stage.verdict is Verdict.DIFFERS and self._is_furthest(state, has_a_gap=True):
+            text = self._waiting_text(state) or diagnosis.of_layer(self._walk, state.next_stage, stage, proposal)
+            self._note(state, text, has_a_gap=True)
+
+    def _note_missing_weights(self, state: _State, turn: _Turn, proposal: Proposal, stage: Stage) -> None:
+        if stage.verdict is not Verdict.UNKNOWN and self._is_furthest(state):
+            taken = state.taken | proposal.keys
+            self._note(state, diagnosis.of_missing_weights(self._walk, turn.layer, proposal, taken))
 
     def _may_agree_later(self, layer: Layer) -> bool:
         """A part of a cell or of a hand-written layer may have no counterpart until the other parts are there."""
@@ -176,11 +209,11 @@ class Search:
             return True
         return len(self._walk.side.users[layer]) > len(layer.tensor_names())
 
-    def _is_a_part(self, number: int, proposal: Proposal, upstream: KeySet, taken: KeySet) -> bool:
+    def _is_a_part(self, state: _State, turn: _Turn, proposal: Proposal) -> bool:
         """Whether the rest of a module is still to come, or the stored layer differs only by further tensors."""
         stored = self._walk.stored
         needs = union(stored.needs[key] for key in stored.keys_in(proposal.keys))
-        return not self._walk.side.stages[number] or needs & taken == upstream
+        return not self._walk.side.stages[state.next_stage] or needs & state.taken == turn.upstream
 
     def _try(self, state: _State, values: Values, proposal: Proposal) -> Stage:
         self._trials += bool(self._walk.side.stages[state.next_stage])
@@ -190,14 +223,14 @@ class Search:
     def _after(
         self,
         state: _State,
-        layer: Layer | None,
+        turn: _Turn | None,
         proposal: Proposal,
-        rivals: KeySet,
         stage: Stage,
         is_overruled: bool = False,
     ) -> Iterator[tuple[_State, Values]]:
         walk, number = self._walk, state.next_stage
         verdict = Verdict.UNDECIDED if stage.verdict is Verdict.DIFFERS and not is_overruled else stage.verdict
+        layer, rivals = (turn.layer, turn.rivals) if turn else (None, 0)
         choice = Choice(layer, proposal, rivals & ~proposal.keys, verdict, stage.agreeing)
         taken = state.taken | proposal.keys
         judged = state.judged | union(stage.agreeing) | (0 if verdict is Verdict.UNDECIDED else proposal.keys)
