@@ -13,6 +13,7 @@ from tfadam.checkpoint._formats.source import Progress
 from tfadam.checkpoint._stored import CHUNK_BYTES, Chunk, Stream
 
 _MOST_PENDING_WRITES = 4
+_LARGEST_PENDING_BYTES = 128 << 20
 
 
 def crc32c(data: Chunk, crc_so_far: int = 0) -> int:
@@ -57,7 +58,10 @@ class Appender:
             self.position += len(chunk)
             if known_crc is None:
                 crc = crc32c(chunk, crc)
-            self._wait(leaving=_MOST_PENDING_WRITES if len(chunk) <= CHUNK_BYTES else 0)
+            if len(chunk) <= CHUNK_BYTES:
+                self._wait(leaving=_MOST_PENDING_WRITES)
+            else:  # a whole tensor, which stays in memory while the next is made
+                self._wait(leaving=1 if len(chunk) <= _LARGEST_PENDING_BYTES else 0)
         return crc if known_crc is None else known_crc
 
     def _wait(self, leaving: int) -> None:
