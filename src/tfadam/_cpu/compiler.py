@@ -15,13 +15,16 @@ from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
 from tfadam import _rule
-from tfadam._cpu.intrinsics import TENSORFLOW_MODE, claim_chunk, header_at, segment_at, swap_float_mode
+from tfadam._cpu.intrinsics import TENSORFLOW_MODE, claim_chunk, header_at, prefetch, segment_at, swap_float_mode
 from tfadam._cpu.job import CHUNK_SIZE, Kernel
 
 # It takes the address of the job's header, a segment, and the start and stop of the elements to do in that segment.
 Loop: TypeAlias = Callable[[int, types.Record, int, int], None]
 
 _SIGNATURE = "void(int64)"
+_SEGMENTS_AHEAD = 4
+_PREFETCHED_BYTES = 256
+_CACHE_LINE = 64
 _RAISED_BY_A_DAMAGED_CACHE = (EOFError, pickle.UnpicklingError, ValueError, LookupError, AttributeError, TypeError)
 
 _loop: Loop  # each kernel has its own
@@ -41,6 +44,12 @@ def _work_through(job: int) -> None:
             chunk_end = chunk_start + CHUNK_SIZE
             start = max(chunk_start, segment_start) - segment_start
             stop = min(chunk_end, segment_end) - segment_start
+            if index + _SEGMENTS_AHEAD < header.segment_count:  # the processor cannot foresee a table's rows
+                later = segment_at(header.segments, index + _SEGMENTS_AHEAD)
+                for offset in range(0, min(4 * later.length, _PREFETCHED_BYTES) if later.w else 0, _CACHE_LINE):
+                    prefetch(later.w + offset)
+                    prefetch(later.m + offset)
+                    prefetch(later.v + offset)
             _loop(job, segment, start, stop)  # noqa: F821
             if chunk_end > segment_end:
                 break

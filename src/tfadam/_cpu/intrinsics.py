@@ -1,4 +1,4 @@
-"""What the loops need and Numba lacks: raw memory, an atomic, the flush mode.
+"""What the loops need and Numba lacks: raw memory, an atomic, prefetching, the flush mode.
 
 Numba calls an intrinsic with the types of its arguments. It returns its signature, and a function that emits LLVM code.
 """
@@ -146,6 +146,20 @@ def claim_chunk(typing_context: object, header: types.Type) -> _Definition:
         return builder.atomic_rmw("add", counter, _INT64(job.CHUNK_SIZE), "monotonic")
 
     return _defined(types.int64(types.int64), emit)
+
+
+@intrinsic
+def prefetch(typing_context: object, address: types.Type) -> _Definition:
+    """Starts to bring this address into the cache. One that is not mapped does no harm."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, into_every_level, of_data = _INT32(0), _INT32(3), _INT32(1)
+        builder.call(function, [builder.inttoptr(address, _BYTE.as_pointer()), for_reading, into_every_level, of_data])
+        return context.get_dummy_value()
+
+    return _defined(types.none(types.int64), emit)
 
 
 def _swap_mxcsr(context: BaseContext, builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
