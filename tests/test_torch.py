@@ -15,6 +15,7 @@ from hypothesis import given
 from oracles import oracle
 from support import ROOT, assert_same_bits, assert_same_outcome, python
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import tfadam.torch
 from tfadam._verify.drivers import run_numpy, run_torch
@@ -478,3 +479,38 @@ def test_a_new_subset_of_gradients_at_each_step_has_the_bits_of_the_exact_operat
 
     for ours, exact in zip(run(None), run(False)):
         assert_same_bits(ours, exact)
+
+
+def test_global_hooks_and_the_profiler_see_the_step():
+    w = torch.ones(1)
+    w.grad = torch.ones(1)
+    optimizer = Adam([w])
+    optimizer.step()
+    seen = []
+    with (
+        register_optimizer_step_pre_hook(lambda *_: seen.append("before")),
+        register_optimizer_step_post_hook(lambda *_: seen.append("after")),
+    ):
+        optimizer.step()
+    assert seen == ["before", "after"]
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#Adam.step" in [event.name for event in profile.events()]
+
+
+def test_a_parameter_that_changed_while_it_had_no_gradient_is_looked_at_again():
+    def train(fused):
+        torch.manual_seed(0)
+        params = [torch.randn(4, 4) for _ in range(3)]
+        optimizer = Adam(params, 0.1, fused=fused)
+        for step, idle in enumerate([(), (0,), (1,), (0, 1, 2), (2,), (), (0,), ()]):
+            for number, param in enumerate(params):
+                param.grad = None if number in idle else torch.randn(4, 4)
+            if step == 2:
+                params[1].data = params[1].data.T
+            if step == 4:
+                params[2].data = params[2].data.clone()
+            optimizer.step()
+        return torch.stack(params)
+
+    assert_same_bits(train(fused=None), train(fused=False))

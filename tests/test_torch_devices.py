@@ -250,7 +250,7 @@ def test_a_capturable_step_on_a_device_reads_nothing_back(variant):
 
 def test_graph_capture_is_refused_without_capturable(monkeypatch):
     optimizer = Adam([torch.ones(1)])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="capturable=True"):
         optimizer.step()
@@ -264,7 +264,7 @@ def test_a_capturable_clock_follows_a_model_that_moves(lr, monkeypatch):
     torch.utils.swap_tensors(w, torch.ones(3, device="meta", requires_grad=True))
     w.grad = torch.ones_like(w)
     with monkeypatch.context() as capture:
-        capture.setattr(torch.cuda, "is_available", lambda: True)
+        capture.setattr(torch.cuda, "is_initialized", lambda: True)
         capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         with pytest.raises(RuntimeError, match="one ordinary step before the capture"):
             optimizer.step()

@@ -1,5 +1,6 @@
 """`tfadam.keras.Adam` in `fit`, on whichever backend KERAS_BACKEND names."""
 
+import signal
 import sys
 
 import keras
@@ -77,4 +78,15 @@ if keras.backend.backend() == "jax":
     Adam(variant="keras", clipvalue=5.0).apply([sparse.BCOO.fromdense(gradient)], [ours])
     keras.optimizers.Adam().apply([sparse.BCOO.fromdense(gradient)], [theirs])
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-6)
+if keras.backend.backend() == "torch":
+    w, seen = keras.Variable(np.ones(1 << 18, "f")), []
+    optimizer, gradients = Adam(0.5, 0.0, 0.0, 0.0), [keras.ops.ones(1 << 18)]  # each step takes 0.5 off
+    optimizer.apply(gradients, [w])
+    signal.signal(signal.SIGALRM, lambda *_: seen.append((float(w.value[-1]), int(optimizer.iterations.value))))
+    while len(seen) < 20:
+        count = len(seen)
+        signal.setitimer(signal.ITIMER_REAL, 0.001 + count / 7000)
+        while len(seen) == count:
+            optimizer.apply(gradients, [w])
+    assert all(weight == 1 - steps / 2 for weight, steps in seen), "a signal's handler saw a torn step"
 print("trained on", keras.backend.backend())

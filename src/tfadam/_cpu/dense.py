@@ -63,15 +63,14 @@ class ContiguousBatch:
             vhat=[state.vhat or 0 for state in addresses],
         )
         self._job = Job(segments)
-        self._gradient_addresses = segments["gradient"]
-        self._lengths = segments["length"].copy()
+        self._all_segments = segments
 
     def set_gradients(self, addresses: Sequence[int] | Array) -> None:
-        self._gradient_addresses[:] = addresses
+        self._job.segments["gradient"] = addresses
 
-    def take_only(self, is_taken: Array) -> None:
+    def take_only(self, is_taken: Sequence[bool]) -> None:
         """Leaves the other variables out of the next steps."""
-        self._job.set_lengths(self._lengths * is_taken)
+        self._job.set_segments(self._all_segments.compress(is_taken))
 
     def sums_of_squares(self, settings: Settings) -> Array:
         return _sums_of_squares(self._gradient_dtype, self._job.segments, settings, self._pool)

@@ -57,11 +57,8 @@ class Job:
     """Segments for a kernel. Their addresses and scales may be changed, and the job run again."""
 
     def __init__(self, segments: Array) -> None:
-        self.segments = segments
-        self._elements = int(segments["length"].sum())
         self._header = np.zeros((), HEADER)
-        self._header["segments"] = address(segments)
-        self._header["segment_count"] = len(segments)
+        self.set_segments(segments)
         # Looking these up at each step would take a tenth of a small step's time.
         self._pointer = self._header.ctypes.data_as(ctypes.c_void_p)
         self._next_chunk = self._header["next_chunk"]
@@ -73,9 +70,11 @@ class Job:
     def set_step_size(self, step_size: float) -> None:
         self._coefficients[_STEP_SIZE] = step_size
 
-    def set_lengths(self, lengths: Array) -> None:
-        self.segments["length"] = lengths
-        self._elements = int(lengths.sum())
+    def set_segments(self, segments: Array) -> None:
+        self.segments = segments
+        self._elements = int(segments["length"].sum())
+        self._header["segments"] = address(segments)
+        self._header["segment_count"] = len(segments)
 
     def native_call(self, kernel: Kernel, pool: ThreadPool) -> Callable[[], object] | None:
         """Returns a call that runs the job once with no Python code, unless the pool needs some."""

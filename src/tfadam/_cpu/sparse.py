@@ -1,6 +1,7 @@
 """Sparse gradients on the CPU."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from tfadam import _coefficients, _sparse
 from tfadam._clock import Clock
 from tfadam._cpu import loops
 from tfadam._cpu.dense import as_reals, dtype_name, strided_sum_of_squares, update_strided
-from tfadam._cpu.job import Job, address, new_segments
+from tfadam._cpu.job import Job, Kernel, address, new_segments
 from tfadam._cpu.threads import ThreadPool
 from tfadam._rule import Coefficients, Number, Options, VariableState
 from tfadam._settings import Settings
@@ -21,34 +22,61 @@ class _RowGradients(NamedTuple):
     gradients: Array
 
 
-class SparseVariable(NamedTuple):
-    """One variable, and slices of its gradient."""
+class _Ready(NamedTuple):
+    job: Job
+    kernel: Kernel
+    summed: _RowGradients  # the job has only their addresses
 
-    state: VariableState[Array]
-    values: Array
-    indices: Array  # of shape (sparse axes, slices): the sparse axes are the variable's leading ones
-    pool: ThreadPool
+
+class SparseVariable:
+    """One variable, and slices of its gradient for one step.
+
+    `indices` has the shape (sparse axes, slices). The sparse axes are the variable's leading ones.
+    """
+
+    def __init__(self, state: VariableState[Array], values: Array, indices: Array, pool: ThreadPool) -> None:
+        self._state = state.map(as_reals)
+        self._values = as_reals(values)
+        self._indices = indices
+        self._sparse_shape = state.w.shape[: len(indices)]
+        self._pool = pool
+        self._is_contiguous = all(array.flags.c_contiguous for array in self._state.tensors())
+        self._ready: _Ready | None = None
 
     def sums_of_squares(self, settings: Settings) -> Array:
-        return strided_sum_of_squares(self.values, settings, self.pool)
+        return strided_sum_of_squares(self._values, settings, self._pool)
 
     def apply(self, settings: Settings, clock: Clock, scale: Number) -> None:
-        state = self.state.map(as_reals)
-        dtype = dtype_name(state.w.dtype)
-        scalars = _coefficients.coefficients(settings, _coefficients.host_math(dtype), clock, sparse=True)
-        sparse_shape = state.w.shape[: len(self.indices)]
-        row_of_each_slice = np.ravel_multi_index(tuple(self.indices), sparse_shape)
-        summed = _sum_duplicates(settings.options(), scalars, as_reals(self.values), row_of_each_slice, scale)
+        if self._is_contiguous:
+            job, kernel, _ = self._one_job(settings, clock, scale)
+            job.run(kernel, self._pool)
+        else:
+            scalars, summed = self._scalars_and_sums(settings, clock, scale)
+            index = np.unravel_index(summed.rows, self._sparse_shape)
+            _sparse.update_table(_StridedRows(self._state, index, summed.gradients, scalars, self._pool), settings)
 
-        if not all(array.flags.c_contiguous for array in state.tensors()):
-            index = np.unravel_index(summed.rows, sparse_shape)
-            _sparse.update_table(_StridedTable(state, index, summed.gradients, scalars, self.pool), settings)
-            return
-        absent = settings.absent_row_options()
-        job = Job(_table_segments(state, summed, with_gaps=absent is not None))
-        job.set_coefficients(scalars)
-        gradient_dtype = dtype_name(summed.gradients.dtype)
-        job.run(loops.update(dtype, gradient_dtype, _sparse.present_row_options(settings), absent), self.pool)
+    def native_call(self, settings: Settings, clock: Clock, scale: Number) -> Callable[[], object] | None:
+        """Returns what `apply` would do as a call that runs no Python code, if there is one. It writes no weight."""
+        if not self._is_contiguous:
+            return None
+        job, kernel, _ = self._one_job(settings, clock, scale)
+        return job.native_call(kernel, self._pool)
+
+    def _scalars_and_sums(self, settings: Settings, clock: Clock, scale: Number) -> tuple[Coefficients, _RowGradients]:
+        scalar_math = _coefficients.host_math(dtype_name(self._state.w.dtype))
+        scalars = _coefficients.coefficients(settings, scalar_math, clock, sparse=True)
+        row_of_each_slice = np.ravel_multi_index(tuple(self._indices), self._sparse_shape)
+        return scalars, _sum_duplicates(settings.options(), scalars, self._values, row_of_each_slice, scale)
+
+    def _one_job(self, settings: Settings, clock: Clock, scale: Number) -> _Ready:
+        if self._ready is None:
+            scalars, summed = self._scalars_and_sums(settings, clock, scale)
+            absent = settings.absent_row_options()
+            job = Job(_table_segments(self._state, summed, with_gaps=absent is not None))
+            job.set_coefficients(scalars)
+            dtypes = dtype_name(self._state.w.dtype), dtype_name(summed.gradients.dtype)
+            self._ready = _Ready(job, loops.update(*dtypes, _sparse.present_row_options(settings), absent), summed)
+        return self._ready
 
 
 def _sum_duplicates(
@@ -56,7 +84,7 @@ def _sum_duplicates(
 ) -> _RowGradients:
     """Each row's clipped slices, added up from zero and from left to right, as TensorFlow adds them."""
     slices = np.ascontiguousarray(slices)
-    rows, position_in_rows = np.unique(row_of_each_slice, return_inverse=True)
+    rows, position_in_rows = _distinct(row_of_each_slice)
     sums = np.zeros((len(rows), *slices.shape[1:]), moment_dtype(slices.dtype))
     segments = new_segments(
         len(slices),
@@ -70,6 +98,18 @@ def _sum_duplicates(
     clipping = Options(clips_by_value=options.clips_by_value, scales_gradient=options.scales_gradient)
     job.run(loops.add_slices(dtype_name(slices.dtype), clipping), pool=None)
     return _RowGradients(rows, sums)
+
+
+def _distinct(rows: Array) -> tuple[Array, Array]:
+    """Returns what `np.unique` does with `return_inverse`, by sorting numbers, which is faster than sorting indices."""
+    bits = len(rows).bit_length()
+    packed = np.sort(rows.astype(np.int64) << bits | np.arange(len(rows)))
+    ascending = packed >> bits
+    is_first = np.ones(len(rows), bool)
+    is_first[1:] = ascending[1:] != ascending[:-1]
+    position_in_distinct = np.empty(len(rows), np.int64)
+    position_in_distinct[packed & ((1 << bits) - 1)] = np.cumsum(is_first) - 1
+    return ascending[is_first], position_in_distinct
 
 
 def _table_segments(state: VariableState[Array], summed: _RowGradients, with_gaps: bool) -> Array:
@@ -101,7 +141,7 @@ def _row_addresses(array: Array, rows: Array) -> Array:
     return address(array) + rows.astype(np.int64) * (_row_length(array) * array.itemsize)
 
 
-class _StridedTable(NamedTuple):
+class _StridedRows(NamedTuple):
     state: VariableState[Array]
     row_index: tuple[Array, ...]
     gradients: Array

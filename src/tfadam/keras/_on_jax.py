@@ -21,8 +21,11 @@ class Stepper:
     def needs_keras_loop(self) -> bool:
         return False
 
-    def run_whole(self, step: Callable[[], object], gradients: Sequence[object]) -> None:
-        step()
+    def can_count_the_step(self) -> bool:
+        return False
+
+    def run_whole(self, work: Callable[[], object], gradients: Sequence[object]) -> None:
+        work()
 
     def clipped(self, gradients: Sequence[jax.Array], settings: Settings) -> list[jax.Array]:
         return _traced.clipped(OPS, list(map(_dense, gradients)), settings)
@@ -32,7 +35,7 @@ class Stepper:
         _gradients.check_dense_shape(name_of(variable), gradient.shape, variable.shape)
         return gradient
 
-    def update(self, updates: Sequence[Update], settings: Settings, clock: Clock) -> None:
+    def update(self, updates: Sequence[Update], settings: Settings, clock: Clock, counts: bool = False) -> None:
         _traced.update(OPS, updates, settings, clock)
 
     def advance(self, power: keras.Variable, beta: float) -> None:

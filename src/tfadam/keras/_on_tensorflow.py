@@ -33,8 +33,11 @@ class Stepper:
     def needs_keras_loop(self) -> bool:
         return tf.distribute.has_strategy()
 
-    def run_whole(self, step: Callable[[], object], gradients: Sequence[object]) -> None:
-        step()
+    def can_count_the_step(self) -> bool:
+        return False
+
+    def run_whole(self, work: Callable[[], object], gradients: Sequence[object]) -> None:
+        work()
 
     def clipped(self, gradients: Sequence[_Gradient], settings: Settings) -> list[_Gradient]:
         """Unlike Keras's own clipping, this keeps sparse gradients sparse."""
@@ -52,7 +55,7 @@ class Stepper:
         # Keras runs eagerly or in a tf.function, and both keep the checks ahead of the updates.
         return backend.checked_gradient(name_of(variable), gradient, unwrapped(variable), run_time_checks=[])
 
-    def update(self, updates: Sequence[Update], settings: Settings, clock: Clock) -> None:
+    def update(self, updates: Sequence[Update], settings: Settings, clock: Clock, counts: bool = False) -> None:
         batches: dict[_BatchKey, list[Update]] = {}
         times_seen: Counter[int] = Counter()
         for variables, gradient, decays in updates:

@@ -1,6 +1,8 @@
 """A step on Keras's torch backend, by the same tasks as `tfadam.torch.Adam`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import keras
 import numpy as np
@@ -9,13 +11,15 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from torch import Tensor
 
 from tfadam import _clock, _gradients
-from tfadam._backends.torch import arithmetic, dispatch, norms
-from tfadam._backends.torch.plan import Plan
+from tfadam._backends.torch import arithmetic, step
+from tfadam._backends.torch.dispatch import GroupStep, Path
+from tfadam._backends.torch.planner import Planner
 from tfadam._clock import Clock
-from tfadam._rule import Number
+from tfadam._interrupts import NativeCall
+from tfadam._rule import Number, VariableState
 from tfadam._settings import Settings
 from tfadam.keras import _traced
-from tfadam.keras._variables import Update, name_of, unwrapped
+from tfadam.keras._variables import Update, name_of
 
 
 class Stepper:
@@ -23,17 +27,20 @@ class Stepper:
     clips_while_updating = True
 
     def __init__(self) -> None:
-        self._plans: dict[bool, Plan | None] = {}  # for the variables that decay, and for the others
+        self._planners: dict[bool, Planner] = defaultdict(Planner)  # for the variables that decay, and for the others
 
     def __reduce__(self) -> tuple[type["Stepper"], tuple[()]]:
         return Stepper, ()  # a copy must not keep the addresses of the original's tensors
 
-    def run_whole(self, step: Callable[[], object], gradients: Sequence[object]) -> None:
+    def can_count_the_step(self) -> bool:
+        return not _must_assign()
+
+    def run_whole(self, work: Callable[[], object], gradients: Sequence[object]) -> None:
         is_on_the_cpu = all(each.is_cpu for each in gradients if isinstance(each, Tensor))
         if _must_assign() or not is_on_the_cpu:
-            step()
+            work()
         else:
-            dispatch.run_whole(step, tasks=())
+            step.run_whole(work)
 
     def clipped(self, gradients: Sequence[Tensor], settings: Settings) -> list[Tensor]:
         return _traced.clipped(arithmetic.TENSOR_OPS, gradients, settings)
@@ -42,7 +49,7 @@ class Stepper:
         return False
 
     def checked(self, gradient: Tensor, variable: keras.Variable) -> Tensor:
-        weights = variable.value
+        weights = _tensor_of(variable)
         if not isinstance(gradient, Tensor) or gradient.device != weights.device:
             gradient = keras.ops.convert_to_tensor(gradient).to(weights.device)
         if gradient.shape != weights.shape:
@@ -51,43 +58,56 @@ class Stepper:
             gradient = gradient.to(torch.promote_types(weights.dtype, torch.float32))
         return gradient
 
-    def update(self, updates: Sequence[Update], settings: Settings, clock: Clock) -> None:
+    def update(self, updates: Sequence[Update], settings: Settings, clock: Clock, counts: bool = False) -> None:
         if _must_assign():
             _update_by_assignment(updates, settings, clock)
             return
         settings = settings._replace(
             learning_rate=_scalar(settings.learning_rate), weight_decay=_scalar(settings.weight_decay)
         )
-        clock = Clock._make(map(_scalar, clock))
-        groups = [
-            self._gather([update for update in updates if update.decays == decays], settings, decays)
-            for decays in dict.fromkeys(update.decays for update in updates)
+        numbers = Clock._make(map(_scalar, clock))
+        steps = [
+            self._gather([update for update in updates if update.decays == decays], settings, numbers, decays)
+            for decays in {update.decays: None for update in updates}
         ]
-        for group, scales in zip(groups, norms.scales(groups)):
-            dispatch.apply(group.tasks, group.settings, clock, scales)
-            torch.autograd.graph.increment_version(group.params)
+        advance_clock: list[NativeCall] = []
+        if counts:
+            advance_clock = [
+                partial(_tensor_of(clock.step).add_, 1),
+                _advancing(clock.beta1_power, settings.beta1),
+                _advancing(clock.beta2_power, settings.beta2),
+            ]
+        step.take(steps, advance_clock)
 
-    def _gather(self, updates: list[Update], settings: Settings, decays: bool) -> norms.GroupUpdate:
-        states = [update.variables.map(unwrapped) for update in updates]
-        updated = [tensor for column in zip(*(state.tensors() for state in states)) for tensor in column]
+    def _gather(self, updates: list[Update], settings: Settings, clock: Clock, decays: bool) -> GroupStep:
+        settings = settings if decays else settings.without_decay()
+        variables = zip(*[update.variables for update in updates])
+        columns = [list(map(_tensor_of, column)) for column in variables if column[0] is not None]
         gradients = [update.gradient for update in updates]
-        plan = self._plans.get(decays)
-        tasks = plan.tasks(updated, gradients) if plan else None
-        if tasks is None:
-            tasks = dispatch.sort(states, gradients, dispatch.Path.DEFAULT)
-            self._plans[decays] = Plan.if_possible(tasks, updated, gradients)
-        params = [state.w for state in states]
-        return norms.GroupUpdate(settings if decays else settings.without_decay(), params, gradients, tasks)
+        planner = self._planners[decays]
+        if repeated := planner.repeat(settings, clock, range(len(updates)), columns, gradients, Path.DEFAULT):
+            return repeated
+        states = dict(enumerate(map(VariableState, *columns)))
+        return planner.plan(settings, clock, states, dict(enumerate(gradients)), Path.DEFAULT)
 
     def advance(self, power: keras.Variable, beta: float) -> None:
-        tensor = power.value
         if _must_assign():
-            with arithmetic.flushing_subnormals(tensor.device):
+            with arithmetic.flushing_subnormals(power.value.device):
                 power.assign(_traced.next_power(power, beta))
-        elif tensor.is_cpu:
-            tensor.fill_(float(_clock.next_power(np.float32(tensor.item()), beta)))
         else:
-            tensor.mul_(beta)
+            _advancing(power, beta)()
+
+
+def _tensor_of(variable: keras.Variable) -> Tensor:
+    """Returns the variable's own tensor. `value` looks for Keras's scopes, which would be half of a small step."""
+    return variable._value
+
+
+def _advancing(power: keras.Variable, beta: float) -> NativeCall:
+    tensor = _tensor_of(power)
+    if tensor.is_cpu:
+        return partial(tensor.fill_, float(_clock.next_power(np.float32(tensor.item()), beta)))
+    return partial(tensor.mul_, beta)
 
 
 def _must_assign() -> bool:
@@ -104,7 +124,7 @@ def _update_by_assignment(updates: Sequence[Update], settings: Settings, clock: 
 
 def _scalar(value: Number) -> Number:
     """A tensor on the CPU is read. One on a device stays there, since reading it would wait."""
-    tensor = unwrapped(value)
+    tensor = _tensor_of(value) if isinstance(value, keras.Variable) else value
     if not isinstance(tensor, Tensor) or not tensor.is_cpu:
         return tensor
     return arithmetic.on_host(tensor) if tensor.is_floating_point() else int(tensor)

@@ -31,14 +31,17 @@ class _Stepper(Protocol):
     def needs_keras_loop(self) -> bool:
         """Whether Keras must call `update_step` for each variable, as it must under a distribution strategy."""
 
-    def run_whole(self, step: Callable[[], object], gradients: Sequence[object]) -> None:
+    def can_count_the_step(self) -> bool:
+        """Whether `update` can advance the clock's variables itself, in one go with the weights."""
+
+    def run_whole(self, work: Callable[[], object], gradients: Sequence[object]) -> None:
         """Runs a step, and where it runs in Python lets no signal tear it."""
 
     def clipped(self, gradients: Sequence[Number], settings: Settings) -> list[Number]: ...
 
     def checked(self, gradient: Number, variable: keras.Variable) -> Number: ...
 
-    def update(self, updates: Sequence[Update], settings: Settings, clock: Clock) -> None: ...
+    def update(self, updates: Sequence[Update], settings: Settings, clock: Clock, counts: bool = False) -> None: ...
 
     def advance(self, power: keras.Variable, beta: float) -> None: ...
 
@@ -174,7 +177,24 @@ class Adam(keras.optimizers.Optimizer):
         if not self.built and keras.backend.backend() == "torch" and trainable_variables is not None and len(grads):
             with keras.name_scope(self.name, caller=self):  # here, since the step may run outside the caller's scopes
                 self.build(trainable_variables)
-        self._stepper.run_whole(functools.partial(super().apply, grads, trainable_variables), grads)
+        variables = getattr(self, "_trainable_variables", []) if trainable_variables is None else trainable_variables
+        if self._stepper.can_count_the_step() and self._is_a_bare_update(grads, variables):
+            self._check_variables_are_known(variables)
+            checked = list(map(self._stepper.checked, grads, variables))
+            self._update(checked, variables, self.learning_rate, counts=True)
+        else:
+            self._stepper.run_whole(functools.partial(super().apply, grads, trainable_variables), grads)
+
+    def _is_a_bare_update(self, grads: Sequence[Number], variables: Sequence[keras.Variable]) -> bool:
+        """Whether Keras's `apply` would do nothing but update and count. Its other work is most of a small step."""
+        if type(self) not in (Adam, AdamW) or not isinstance(variables, (list, tuple)):
+            return False
+        has_options = self.use_ema or self.gradient_accumulation_steps or self.loss_scale_factor is not None
+        if has_options or not self.built or not 0 < len(grads) == len(variables):
+            return False
+        return not any(
+            g is None or w.constraint is not None or w.overwrite_with_gradient for g, w in zip(grads, variables)
+        )
 
     def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
         """The rule decays, where its variant says."""
@@ -205,7 +225,9 @@ class Adam(keras.optimizers.Optimizer):
     def update_step(self, gradient: Number, variable: keras.Variable, learning_rate: Number) -> None:
         self._update([gradient], [variable], learning_rate)
 
-    def _update(self, grads: Sequence[Number], variables: Sequence[keras.Variable], learning_rate: Number) -> None:
+    def _update(
+        self, grads: Sequence[Number], variables: Sequence[keras.Variable], learning_rate: Number, counts: bool = False
+    ) -> None:
         decay = self.weight_decay(self.iterations) if callable(self.weight_decay) else self.weight_decay
         settings = self._settings(learning_rate, 0.0 if decay is None else decay)
         settings.check_meaning_of_decay()  # a callback may have set it
@@ -215,7 +237,7 @@ class Adam(keras.optimizers.Optimizer):
             Update(self._state_of(variable), gradient, decays=decay is not None and self._use_weight_decay(variable))
             for gradient, variable in zip(grads, variables)
         ]
-        self._stepper.update(updates, settings, Clock(self.iterations, self._beta1_power, self._beta2_power))
+        self._stepper.update(updates, settings, Clock(self.iterations, self._beta1_power, self._beta2_power), counts)
 
     def export_state(self) -> AdamState:
         """A copy of the state, with each variable named by its `path`."""

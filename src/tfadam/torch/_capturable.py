@@ -1,6 +1,7 @@
 """`capturable=True`: a step that changes only tensors, so that torch.compile and CUDA graphs can hold it.
 
-To the compiler, the whole step is one operation that names the tensors which it changes.
+`prepare` puts the clocks and the rates in tensors. To the compiler, the whole step is then one operation, `_step`,
+which names the tensors that it changes.
 """
 
 import itertools
@@ -19,7 +20,7 @@ from tfadam.torch._moments import ParameterState
 from tfadam.torch._rates import Schedules
 from tfadam.torch._step import Stepper
 
-_KEYS_OF_TENSORS = (*Clock._fields, "lr")
+_KEYS_OF_SCALARS = (*Clock._fields, "lr")
 _numbers = itertools.count()
 
 
@@ -27,12 +28,9 @@ def prepare(groups: Sequence[Group], state: MutableMapping[Tensor, ParameterStat
     """Makes every tensor now: a compiled step cannot add state, and a captured one must find it in its place."""
     for group in groups:
         device = _device_of(group, groups)
-        if not isinstance(group["step"], Tensor):
-            _clocks.move_into_tensors(group, device)
+        _clocks.move_to(group, device)
         if not isinstance(group["lr"], Tensor):
             group["lr"] = _rate_as_tensor(_groups.settings_of(group), device)
-        for key in Clock._fields:
-            group[key] = group[key].to(device)
         if group["lr"].is_cpu and device.type != "cpu":
             # In place, since the user or a schedule may hold this tensor, and write later rates to it.
             dtype = torch.float32 if device.type == "mps" else group["lr"].dtype
@@ -41,12 +39,6 @@ def prepare(groups: Sequence[Group], state: MutableMapping[Tensor, ParameterStat
     for name, param, group in _groups.members(groups):
         if param.requires_grad or param.grad is not None:
             _moments.ensure(state[param], name, param, group["amsgrad"])
-
-
-def follow_the_model(groups: Sequence[Group], state: MutableMapping[Tensor, ParameterState]) -> None:
-    """Moves the clocks and rates to where the parameters are now, which a model's `to` may have changed."""
-    if any(group["step"].device != _device_of(group, groups) for group in groups) and not _is_capturing():
-        prepare(groups, state)
 
 
 def _device_of(group: Group, groups: Sequence[Group]) -> torch.device:
@@ -72,96 +64,91 @@ class CapturedStep:
         self.number = next(_numbers)  # an operation takes only numbers and tensors
         _steps[self.number] = self
 
+    def run(self, state: MutableMapping[Tensor, ParameterState]) -> None:
+        """Takes a step outside torch.compile, perhaps under the capture of a CUDA graph."""
+        groups = self._groups
+        if is_capturing():
+            _refuse_scalars_on_the_host(groups)
+        elif any(group["step"].device != _device_of(group, groups) for group in groups):  # the model has moved
+            prepare(groups, state)
+        self._step(groups, state)
+
     def trace(self, groups: Sequence[Group], state: MutableMapping[Tensor, ParameterState]) -> None:
-        """What torch.compile sees."""
-        positions, updated, gradients, scalars = [], [], [], []
-        first_position = 0
+        """Lists the step's tensors, and hands them to the operation. This is all that torch.compile sees."""
+        has_gradient, updated, gradients, scalars = [], [], [], []
         for group in groups:
             scalars += [group[key] for key in Clock._fields]
             scalars.append(group["lr"] if isinstance(group["lr"], Tensor) else torch.tensor(group["lr"]))
-            for position, param in enumerate(group["params"], first_position):
+            for param in group["params"]:
+                has_gradient.append(param.grad is not None)
                 if param.grad is None:
                     continue
-                own = state[param]
-                for key in _moments.keys(group["amsgrad"]):
-                    if key not in own:
-                        own[key] = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
-                positions.append(position)
                 gradients.append(param.grad)
-                updated += [param, *[own[key] for key in _moments.keys(group["amsgrad"])]]
-            first_position += len(group["params"])
+                updated.append(param)
+                for key in _moments.keys(group["amsgrad"]):
+                    if key not in state[param]:
+                        state[param][key] = torch.zeros_like(
+                            param, dtype=torch.promote_types(param.dtype, torch.float32)
+                        )
+                    updated.append(state[param][key])
         with torch.no_grad():
-            _step(self.number, positions, updated, gradients, scalars)
+            _step(self.number, has_gradient, updated, gradients, scalars)
 
-    def run_on(
-        self, positions: list[int], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
+    def run_traced(
+        self, has_gradient: list[bool], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
     ) -> None:
-        """The compiler may pass copies of the tensors, so the groups are built again around them."""
-        remaining_scalars = iter(scalars)
-        stand_ins: dict[int, Group] = {
-            id(group): group
-            | {key: next(remaining_scalars) for key in _KEYS_OF_TENSORS}
-            | {"params": [], "param_names": [], _groups.SHARES_KEY: []}
-            for group in self._groups
-        }
-        members = _groups.members(self._groups)
-        shares = {
-            param: own for each in self._groups for param, own in zip(each["params"], each.get(_groups.SHARES_KEY, ()))
-        }
-        remaining = iter(updated)
-        state = {}
-        for position, gradient in zip(positions, gradients):
-            name, original, group = members[position]
-            param = next(remaining).detach()
-            param.grad = gradient
-            state[param] = {key: next(remaining) for key in _moments.keys(group["amsgrad"])}
-            stand_ins[id(group)]["params"].append(param)
-            stand_ins[id(group)]["param_names"].append(name)
-            stand_ins[id(group)][_groups.SHARES_KEY].append(shares.get(original, ()))
+        """Reads back the lists that `trace` made. The compiler may pass copies, so it builds groups around them."""
+        flags, remaining, own_gradients, own_scalars = iter(has_gradient), iter(updated), iter(gradients), iter(scalars)
+        groups = []
+        state: dict[Tensor, ParameterState] = {}
+        for group in self._groups:
+            params = []
+            for _ in group["params"]:
+                if next(flags):
+                    param = next(remaining).detach()
+                    param.grad = next(own_gradients)
+                    state[param] = {key: next(remaining) for key in _moments.keys(group["amsgrad"])}
+                else:
+                    param = _WITHOUT_GRADIENT
+                params.append(param)
+            groups.append(group | {key: next(own_scalars) for key in _KEYS_OF_SCALARS} | {"params": params})
+
         given = {param: dict(moments) for param, moments in state.items()}
-        self.run(list(stand_ins.values()), state)
+        if is_capturing():
+            _refuse_scalars_on_the_host(groups)
+        self._step(groups, state)
         for param, moments in state.items():
             for key, moment in moments.items():
                 if moment is not given[param][key]:  # it was refitted to its parameter's layout
                     given[param][key].copy_(moment)
 
-    def run(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
-        _refuse_capture_of_host_scalars(groups)
+    def _step(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
+        """A schedule gives the rate itself. The tensor `lr` then only shows the next one, for loggers."""
         schedules = [self._schedules.in_charge_of(group) for group in self._groups]
-
-        def set_the_next_rates() -> None:
-            for group, schedule in zip(groups, schedules):
-                if schedule is not None:
-                    group["lr"].fill_(schedule(_clocks.count_for_step(group)))
-
-        self._stepper.update(groups, self._stepper.gather(groups, state), finish=set_the_next_rates)
+        self._stepper.step([group | {"lr": own} if own else group for group, own in zip(groups, schedules)], state)
+        for group, schedule in zip(groups, schedules):
+            if schedule is not None:
+                group["lr"].fill_(schedule(_clocks.count_for_step(group)))
 
 
+_WITHOUT_GRADIENT = torch.empty(0, device="cpu")  # it keeps a parameter's position
 _steps: weakref.WeakValueDictionary[int, CapturedStep] = weakref.WeakValueDictionary()
 
 
 @torch.library.custom_op("tfadam::step", mutates_args=("updated", "scalars"))
 def _step(
-    number: int, positions: list[int], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
+    number: int, has_gradient: list[bool], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
 ) -> None:
-    _steps[number].run_on(positions, updated, gradients, scalars)
+    _steps[number].run_traced(has_gradient, updated, gradients, scalars)
 
 
-def _is_capturing() -> bool:
-    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _refuse_capture_of_host_scalars(groups: Sequence[Group]) -> None:
-    scalars = [group[key] for group in groups for key in ("step", "lr")]
-    if any(isinstance(scalar, Tensor) and scalar.is_cpu for scalar in scalars) and _is_capturing():
+def _refuse_scalars_on_the_host(groups: Sequence[Group]) -> None:
+    if any(isinstance(group[key], Tensor) and group[key].is_cpu for group in groups for key in ("step", "lr")):
         raise RuntimeError(
             "a CUDA graph would replay one step size for ever, since the clock or the rate is still on the CPU. "
             "Build the optimizer after moving the model, or take one ordinary step before the capture."
-        )
-
-
-def refuse_graph_capture() -> None:
-    if _is_capturing():
-        raise RuntimeError(
-            "a CUDA graph would replay one step size for ever, since the clock is on the host. Pass capturable=True."
         )

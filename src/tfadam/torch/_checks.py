@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tfadam import _gradients
 from tfadam._backends.torch import compat, tensors
-from tfadam._backends.torch.norms import GroupUpdate
+from tfadam._backends.torch.dispatch import GroupStep
 from tfadam._rule import VariableState
 from tfadam.torch import _moments
 
@@ -49,10 +49,10 @@ def check_memory(name: str, state: VariableState[Tensor], gradient: Tensor) -> N
         raise ValueError(f"parameter {name!r} is expanded: its elements share memory. Clone it. Nothing was updated.")
 
 
-def check_lazy_has_work(updates: Sequence[GroupUpdate]) -> bool:
+def check_lazy_has_work(steps: Sequence[GroupStep]) -> bool:
     """Returns whether the matter is settled, as it is once a lazy group has had a sparse gradient."""
-    lazy = [update for update in updates if update.settings.lazy]
-    gradients = [gradient for update in lazy for gradient in update.gradients]
+    lazy = [step for step in steps if step.settings.lazy]
+    gradients = [gradient for step in lazy for gradient in step.gradients]
     if gradients and not any(gradient.is_sparse for gradient in gradients):
         raise ValueError(
             "lazy=True would move every row, since every gradient is dense. Use nn.Embedding(..., sparse=True), "

@@ -7,6 +7,7 @@ three tensors that are changed in place.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from tfadam import _state
 from tfadam._clock import Clock, as_power_of
+from tfadam._interrupts import NativeCall
 from tfadam._rule import Number
 from tfadam._settings import Settings
 from tfadam._state import AdamState
@@ -43,7 +45,7 @@ def store(group: Group, clock: Clock) -> None:
         group.update(step=clock.step, beta1_power=float(clock.beta1_power), beta2_power=float(clock.beta2_power))
 
 
-def move_into_tensors(group: Group, device: torch.device) -> None:
+def _move_into_tensors(group: Group, device: torch.device) -> None:
     clock = stored(group)
     settings = settings_of(group)
     group["step"] = torch.zeros((), dtype=torch.int64, device=device)
@@ -51,6 +53,14 @@ def move_into_tensors(group: Group, device: torch.device) -> None:
         dtype = torch.float64 if type(beta) is np.float64 else torch.float32
         group[key] = torch.zeros((), dtype=dtype, device=device)
     store(group, clock if not clock.step else _seeded(clock, settings))
+
+
+def move_to(group: Group, device: torch.device) -> None:
+    """Puts the clock in tensors on this device."""
+    if not isinstance(group["step"], Tensor):
+        _move_into_tensors(group, device)
+    for key in Clock._fields:
+        group[key] = group[key].to(device)
 
 
 def clock_of(group: Group, settings: Settings) -> Clock:
@@ -80,23 +90,28 @@ def evaluated(settings: Settings, group: Group) -> Settings:
 
 
 def for_step(group: Group, settings: Settings) -> Clock:
+    """Returns the clock that a step computes with. On a device it is tensors, since to read them would be to wait."""
+    step, beta1_power, beta2_power = group["step"], group["beta1_power"], group["beta2_power"]
+    if type(beta1_power) is float:  # the usual case, which is a tenth of a small step
+        return Clock(step, as_power_of(settings.beta1, beta1_power), as_power_of(settings.beta2, beta2_power))
     if not _is_on_a_device(group):
-        return _seeded(stored(group), settings)
-    return Clock(
-        step=group["step"],
-        beta1_power=group["beta1_power"].nan_to_num(float(settings.beta1)),
-        beta2_power=group["beta2_power"].nan_to_num(float(settings.beta2)),
-    )
+        return clock_of(group, settings)
+    return Clock(step, beta1_power.nan_to_num(float(settings.beta1)), beta2_power.nan_to_num(float(settings.beta2)))
 
 
-def advance(group: Group, clock: Clock, settings: Settings) -> None:
-    """`clock` is what `for_step` gave."""
-    if not isinstance(clock.step, Tensor):
-        store(group, clock.advanced(settings))
-        return
-    group["beta1_power"].copy_(clock.beta1_power * float(settings.beta1))
-    group["beta2_power"].copy_(clock.beta2_power * float(settings.beta2))
-    group["step"].add_(clock.step >= 0)
+def advancing(group: Group, clock: Clock, settings: Settings) -> list[NativeCall]:
+    """Returns the calls that move the group's clock on from what `for_step` gave."""
+    if not isinstance(group["step"], Tensor):
+        step, beta1_power, beta2_power = clock.advanced(settings)
+        return [partial(group.update, step=step, beta1_power=float(beta1_power), beta2_power=float(beta2_power))]
+    if _is_on_a_device(group):
+        return [
+            partial(group["beta1_power"].copy_, clock.beta1_power * float(settings.beta1)),
+            partial(group["beta2_power"].copy_, clock.beta2_power * float(settings.beta2)),
+            partial(group["step"].add_, clock.step >= 0),
+        ]
+    advanced = clock.advanced(settings)._asdict()
+    return [partial(group[key].fill_, value) for key, value in advanced.items() if value is not None]
 
 
 def share(first: Group, group: Group) -> None:

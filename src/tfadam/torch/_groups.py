@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -81,13 +81,15 @@ class Member(NamedTuple):
     group: Group
 
 
+def names_in(group: Group, first_position: int) -> Iterable[str]:
+    """Returns each parameter's name, or else its position among those of all groups."""
+    return group.get("param_names") or map(str, range(first_position, first_position + len(group["params"])))
+
+
 def members(groups: Sequence[Group]) -> list[Member]:
-    """Each parameter with its name, or else its position among all parameters."""
     found: list[Member] = []
     for group in groups:
-        positions = range(len(found), len(found) + len(group["params"]))
-        names = group.get("param_names") or map(str, positions)
-        found += [Member(name, param, group) for name, param in zip(names, group["params"])]
+        found += [Member(name, param, group) for name, param in zip(names_in(group, len(found)), group["params"])]
     return found
 
 

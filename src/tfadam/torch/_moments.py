@@ -53,6 +53,16 @@ def ensure(state: ParameterState, name: str, param: Tensor, amsgrad: bool) -> Va
     return VariableState(param, *[state[key] for key in keys(amsgrad)])
 
 
+def if_ready(state: ParameterState | None, name: str, param: Tensor, amsgrad: bool) -> VariableState[Tensor] | None:
+    """Returns `param` with its moments, if it is in plain memory on the CPU and they fit it as they are."""
+    if not (state and param.is_cpu and param.dtype in tensors.DTYPE_NAMES and tensors.is_plain_memory(param)):
+        return None
+    moments = [state[key] for key in keys(amsgrad) if state.get(key) is not None and _fits(state[key], name, param)]
+    if len(moments) < len(keys(amsgrad)) or any(map(tensors.has_lost_its_memory, (param, *moments))):
+        return None
+    return VariableState(param, *moments)
+
+
 def _zeros_for(name: str, param: Tensor) -> Tensor:
     return tensors.resolved(torch.zeros_like(param, dtype=dtype_for(name, param)))
 

@@ -133,6 +133,7 @@ class Adam(torch.optim.Optimizer):
     def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
 
     @compat.tells_schedulers_itself
+    @compat.hooked_only_when_watched
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Take one step, and return what `closure` returns. All is checked before anything is written."""
         compat.tell_schedulers_of_step(self)
@@ -150,18 +151,22 @@ class Adam(torch.optim.Optimizer):
     def _step_eagerly(self) -> None:
         groups = self.param_groups
         if not self.state and compat.is_checkpoint_probe():
-            self._stepper.gather(groups, self.state)  # which makes the moments
+            for number in range(len(groups)):
+                self._stepper.gather(number, groups, self.state)  # which makes the moments
             return
         self._notice_cleared_state()
         if self._restart_guard is not None and self._restart_guard.awaits_weights:
             self._restart_guard.before_the_next_step(groups)
         if self._captured is not None:
-            _capturable.follow_the_model(groups, self.state)
-            self._captured.run(groups, self.state)
+            self._captured.run(self.state)
             return
-        _capturable.refuse_graph_capture()
+        if _capturable.is_capturing():
+            raise RuntimeError(
+                "a CUDA graph would replay one step size for ever, since the clock is on the host. "
+                "Pass capturable=True."
+            )
         self._schedules.before_step(groups)
-        self._stepper.update(groups, self._stepper.gather(groups, self.state))
+        self._stepper.step(groups, self.state)
         self._note_new_state()
 
     def _groups_as_given(self) -> list[Group]:

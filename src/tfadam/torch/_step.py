@@ -1,72 +1,117 @@
-"""One step over all groups, and what is kept from one step to the next."""
+"""One step over all parameter groups: gathering each group's tensors, and advancing its clock."""
 
-import functools
+import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from tfadam import _interrupts
-from tfadam._backends.torch import dispatch, norms
-from tfadam._backends.torch.norms import GroupUpdate
-from tfadam._interrupts import NativeCall
-from tfadam.torch import _checks, _clocks
-from tfadam.torch._gather import Gatherer
+from tfadam._backends.torch import dispatch, pieces, step, tensors
+from tfadam._backends.torch.dispatch import GroupStep
+from tfadam._backends.torch.planner import Planner
+from tfadam._clock import Clock
+from tfadam._rule import VariableState
+from tfadam._settings import Settings
+from tfadam.torch import _checks, _clocks, _groups, _moments
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
 
+# A small step's time goes into the loops of this module, so they are written with `map`.
+_gradient_of = operator.attrgetter("grad")
+_MOMENT_GETTERS = {amsgrad: list(map(operator.itemgetter, _moments.keys(amsgrad))) for amsgrad in (False, True)}
+
 
 class Stepper:
+    """What an optimizer keeps from one step to the next, apart from its state."""
+
     def __init__(self) -> None:
-        self._gatherers: dict[int, Gatherer] = defaultdict(Gatherer)
+        self._planners: dict[int, Planner] = defaultdict(Planner)  # by the number of the group
         self.has_checked_lazy = False
 
-    def gather(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> list[GroupUpdate]:
-        """It checks everything and makes the missing moments, but updates nothing."""
-        return [self._gatherers[index].gather(group, groups, state) for index, group in enumerate(groups)]
-
-    def update(
-        self, groups: Sequence[Group], updates: Sequence[GroupUpdate], finish: Callable[[], None] | None = None
-    ) -> None:
-        """Moves the weights and the clocks, and then calls `finish`. On the CPU kernel, no signal comes between."""
-        all_scales = norms.scales(updates)
+    def step(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
+        steps = []
+        advance_clocks = []
+        for number, group in enumerate(groups):
+            steps.append(self.gather(number, groups, state))
+            advance_clocks += _clocks.advancing(group, steps[-1].clock, steps[-1].settings)
         if not self.has_checked_lazy:
-            self.has_checked_lazy = _checks.check_lazy_has_work(updates)
-        for update in updates:
-            torch.autograd.graph.increment_version(update.params)  # kernels write behind autograd's back
-        if finish is None and (calls := _native_calls(groups, updates, all_scales)):
-            _interrupts.at_once(calls)
-            return
+            self.has_checked_lazy = _checks.check_lazy_has_work(steps)
+        step.take(steps, advance_clocks)
 
-        def in_python() -> None:
-            for group, update, scales in zip(groups, updates, all_scales):
-                clock = _clocks.for_step(group, update.settings)
-                dispatch.apply(update.tasks, update.settings, clock, scales)
-                _clocks.advance(group, clock, update.settings)
-            if finish is not None:
-                finish()
+    def gather(self, number: int, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> GroupStep:
+        """Returns one group's work. It checks the tensors and makes the missing moments, but updates nothing."""
+        group = groups[number]
+        settings = _groups.settings_of(group)
+        if settings.has_schedule:
+            settings = _clocks.evaluated(settings, group)
+        clock = _clocks.for_step(group, settings)
+        path = _groups.path_of(group)
+        if settings.clipnorm is not None and any(group.get(_groups.SHARES_KEY, ())):
+            return _step_by_shares(group, settings, clock, _checked_states(number, groups, state))
 
-        dispatch.run_whole(in_python, [task for update in updates for task in update.tasks])
+        params = group["params"]
+        gradients = list(map(_gradient_of, params))
+        positions: Sequence[int] = range(len(params))
+        if type(None) in map(type, gradients):
+            positions = [position for position, gradient in enumerate(gradients) if gradient is not None]
+            params = list(map(params.__getitem__, positions))
+            gradients = list(map(gradients.__getitem__, positions))
+        planner = self._planners[number]
+        columns = _columns(params, state, bool(group["amsgrad"]))
+        if repeated := planner.repeat(settings, clock, positions, columns, gradients, path):
+            return repeated
+        states = _checked_states(number, groups, state)
+        return planner.plan(settings, clock, states, dict(zip(positions, gradients)), path)
 
 
-def _native_calls(
-    groups: Sequence[Group], updates: Sequence[GroupUpdate], all_scales: Sequence[Tensor | None]
-) -> list[NativeCall] | None:
-    """Returns the whole step, its counting included, unless some part needs Python."""
-    calls = []
-    for group, update, scales in zip(groups, updates, all_scales):
-        clock = _clocks.for_step(group, update.settings)
-        own = (
-            None
-            if isinstance(group["step"], Tensor)
-            else dispatch.native_calls(update.tasks, update.settings, clock, scales)
-        )
-        if own is None:
-            return None
-        step, beta1_power, beta2_power = clock.advanced(update.settings)
-        calls += own
-        calls.append(
-            functools.partial(group.update, step=step, beta1_power=float(beta1_power), beta2_power=float(beta2_power))
-        )
-    return calls
+def _columns(params: list[Tensor], state: Mapping[Tensor, ParameterState], amsgrad: bool) -> list[list[Tensor]]:
+    """Returns the weights, and then a list for each kind of moment. It is empty if a moment has yet to be made."""
+    states = list(map(state.__getitem__, params))
+    columns = [params]
+    try:
+        for moment_of in _MOMENT_GETTERS[amsgrad]:
+            columns.append(list(map(moment_of, states)))
+    except KeyError:
+        return []
+    return columns
+
+
+def _checked_states(
+    number: int, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]
+) -> dict[int, VariableState[Tensor]]:
+    """Returns, by position, each parameter that has a gradient, or that could take a step as it is."""
+    group = groups[number]
+    names = _groups.names_in(group, first_position=sum(len(each["params"]) for each in groups[:number]))
+    states = {}
+    for position, name, param in zip(itertools.count(), names, group["params"]):
+        if param.grad is None:
+            if idle := _moments.if_ready(state.get(param), name, param, group["amsgrad"]):
+                states[position] = idle
+            continue
+        _checks.check_gradient(name, param, param.grad)
+        states[position] = _moments.ensure(state[param], name, param, group["amsgrad"])
+        _checks.check_memory(name, states[position], param.grad)
+        if tensors.is_distributed(param):  # its local tensor has a version counter of its own
+            with torch.no_grad():
+                torch.autograd.graph.increment_version(param.to_local())
+    return states
+
+
+def _step_by_shares(
+    group: Group, settings: Settings, clock: Clock, states: Mapping[int, VariableState[Tensor]]
+) -> GroupStep:
+    """Divides the parameters as the resumed run's variables divide them, since clipnorm limits each of those."""
+    weights, parts, gradients = [], [], []
+    variables: list[Hashable] = []
+    for position, state in states.items():
+        if (gradient := state.w.grad) is None:
+            continue
+        weights.append(state.w)
+        for variable, rows in group[_groups.SHARES_KEY][position] or [(state.w, None)]:
+            parts.append(pieces.part(state.map(Tensor.detach), (slice(*rows),)) if rows else state)
+            gradients.append(gradient[slice(*rows)] if rows else gradient)
+            variables.append(variable)
+    tasks = dispatch.sort(parts, gradients, _groups.path_of(group))
+    return GroupStep(settings, clock, weights, gradients, tasks, variables)

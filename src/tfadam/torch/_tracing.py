@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tfadam._backends.torch import compat
 from tfadam._resume.port import ForwardPass, Value, user_line
 from tfadam.torch import _features, _replay
 from tfadam.torch._features import FeatureOrders, Form
@@ -50,7 +51,7 @@ class _Recorder(TorchFunctionMode):
         for name, weight in weights.items():
             params = [name] if isinstance(weight, nn.Parameter) or name.endswith("running_mean") else []
             self.known[weight] = _Known(
-                Value(name, tuple(weight.shape), is_weight=True), _version(weight), False, params
+                Value(name, tuple(weight.shape), is_weight=True), compat.version(weight), False, params
             )
         self.uses: dict[str, Use] = {}
         self.feature_orders = FeatureOrders()
@@ -70,7 +71,7 @@ class _Recorder(TorchFunctionMode):
         arguments = [(tensor, self.known[tensor]) for tensor in followed if tensor in self.known]
         if not arguments or operation.startswith("new_") or operation.endswith("_like"):
             return func(*args, **kwargs)
-        was_changed_through_a_view = any(_version(tensor) != known.version for tensor, known in arguments)
+        was_changed_through_a_view = any(compat.version(tensor) != known.version for tensor, known in arguments)
         call = _replay.Call(func, operation, args, kwargs, operands=[tensor for tensor, _ in arguments])
         result = func(*args, **kwargs)
         if outputs := list(tensors_in(args[0] if operation == "__setitem__" else result)):
@@ -96,14 +97,10 @@ class _Recorder(TorchFunctionMode):
         for number, output in enumerate(outputs):
             value = step if len(outputs) == 1 else step.item(number, tuple(output.shape))
             form = _features.after(call.operation, forms, params, output, self.feature_orders) if forms else None
-            known = _Known(value, _version(output), bool(forms), () if forms else params, form)
+            known = _Known(value, compat.version(output), bool(forms), () if forms else params, form)
             # A call may return a weight itself, which stays that weight.
             if output not in self.known or not self.known[output].value.is_weight:
                 self.known[output] = known
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def trace(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trace:
@@ -114,7 +111,7 @@ def trace(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trac
     with _changing_nothing(model):
         recorder = _Recorder(weights)
         for tensor, value in zip(inputs, values):
-            recorder.known[tensor] = _Known(value, _version(tensor), True, form=_features.of_input(tensor))
+            recorder.known[tensor] = _Known(value, compat.version(tensor), True, form=_features.of_input(tensor))
         with recorder:
             result = call(model, example)
     outputs = [recorder.known[tensor].value for tensor in tensors_in(result) if tensor in recorder.known]

@@ -1,1 +1,1 @@
-"""Steps over torch's tensors. `dispatch` chooses between the CPU kernel, tensor operations and device kernels."""
+"""Steps over torch's tensors. A `Planner` makes a `GroupStep`, and `step.take` runs it."""

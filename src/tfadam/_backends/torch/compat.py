@@ -6,11 +6,13 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import profiler
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from tfadam._cpu.threads import ThreadPool
 from tfadam._rule import VariableState
@@ -90,12 +92,40 @@ def overrides_operations(tensor: Tensor) -> bool:
     return owner is not Tensor and kind.__torch_function__ is not torch.nn.Parameter.__torch_function__
 
 
-def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A function that tells whether its arguments have the types, devices, dtypes, shapes and strides of these.
+def layout_check(*tensors: Tensor) -> Callable[..., bool]:
+    """Returns a function that tells whether its arguments have the types, devices, dtypes, shapes and strides of these.
 
     It is torch.compile's own check, and takes one call for all tensors.
     """
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def hooked_only_when_watched(step: _Step) -> _Step:
+    """Gives `step` torch's wrapper for hooks and the profiler, but skips it when there are none.
+
+    The wrapper takes a third of a small step's time. A subclass's own `step` gets one from torch.
+    """
+    hooked = Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
+        is_watched = (
+            torch.compiler.is_compiling()
+            or profiler._is_profiler_enabled
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+        )
+        return (hooked if is_watched else step)(optimizer, *args, **kwargs)
+
+    vars(wrapper)["hooked"] = True
+    return cast(_Step, wrapper)
+
+
+def version(tensor: Tensor) -> int:
+    """Returns how often the tensor has been written to in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def tells_schedulers_itself(step: _Step) -> _Step:

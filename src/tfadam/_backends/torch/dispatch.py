@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from tfadam import _interrupts
 from tfadam._backends.torch import arithmetic, compat, fused, operations, tensors, trial
 from tfadam._clock import Clock
 from tfadam._cpu import memory
@@ -44,68 +43,52 @@ class Task(NamedTuple):
     def sums_of_squares(self, settings: Settings) -> Tensor:
         return torch.as_tensor(self.work.sums_of_squares(settings))
 
+    @property
+    def is_for_the_cpu_kernel(self) -> bool:
+        return isinstance(self.work, (ContiguousBatch, StridedVariable, SparseVariable, _Empty))
+
+    def scale(self, settings: Settings, norm_scales: Tensor | None) -> float | Tensor:
+        """Returns the factor for its gradients. `norm_scales` is one for the group, or a vector with one for each."""
+        sign = -1.0 if settings.maximize else 1.0
+        if norm_scales is None:
+            return sign
+        if norm_scales.ndim and len(self.members) < len(norm_scales):
+            return sign * torch.stack([norm_scales[each] for each in self.members])  # to index by a list would wait
+        return sign * norm_scales
+
     def apply(self, settings: Settings, clock: Clock, scale: float | Tensor) -> None:
-        if not isinstance(self.work, _CPU_KERNEL_WORK):
+        if not self.is_for_the_cpu_kernel:
             with torch.no_grad():
                 self.work.apply(settings, clock, scale)
-            return
-        if isinstance(settings.learning_rate, Tensor):
-            settings = settings._replace(learning_rate=arithmetic.on_host(settings.learning_rate.reshape(())))
-        self.work.apply(settings, clock, scale if isinstance(scale, float) else scale.cpu().numpy())
+        elif not isinstance(self.work, _Empty):
+            self.work.apply(_with_rate_on_host(settings), clock, _on_host(scale))
 
-
-_CPU_KERNEL_WORK = (ContiguousBatch, StridedVariable, SparseVariable)
-
-
-def apply(tasks: Sequence[Task], settings: Settings, clock: Clock, norm_scales: Tensor | None) -> None:
-    """`norm_scales` is one factor for all gradients, or a vector with one for each."""
-    sign = -1.0 if settings.maximize else 1.0
-    for task in tasks:
-        task.apply(settings, clock, sign if norm_scales is None else sign * _scales_of(task, norm_scales))
-
-
-def native_calls(
-    tasks: Sequence[Task], settings: Settings, clock: Clock, norm_scales: Tensor | None
-) -> list[NativeCall] | None:
-    """Returns what `apply` would do as calls that run no Python code, if every task has one."""
-    if isinstance(settings.learning_rate, Tensor):
-        return None
-    sign = -1.0 if settings.maximize else 1.0
-    calls = []
-    for task in tasks:
-        if not isinstance(task.work, ContiguousBatch):
+    def native_call(self, settings: Settings, clock: Clock, scale: float | Tensor) -> NativeCall | None:
+        """Returns what `apply` would do as a call that runs no Python code, if there is one. It writes nothing."""
+        if not isinstance(self.work, (ContiguousBatch, SparseVariable)):
             return None
-        scale = sign if norm_scales is None else (sign * _scales_of(task, norm_scales)).cpu().numpy()
-        if (call := task.work.native_call(settings, clock, scale)) is None:
-            return None
-        calls.append(call)
-    return calls
+        return self.work.native_call(_with_rate_on_host(settings), clock, _on_host(scale))
 
 
-def run_whole(step: Callable[[], object], tasks: Sequence[Task]) -> None:
-    """Keeps signals out of a step on the CPU kernel. Other work needs the calling thread's streams and modes."""
-    if not all(isinstance(task.work, (*_CPU_KERNEL_WORK, _Empty)) for task in tasks):
-        step()
-        return
-    _interrupts.aside(functools.partial(_in_this_threads_modes(), step))
+def _with_rate_on_host(settings: Settings) -> Settings:
+    if not isinstance(settings.learning_rate, Tensor):
+        return settings
+    return settings._replace(learning_rate=arithmetic.on_host(settings.learning_rate.reshape(())))
 
 
-def _in_this_threads_modes() -> Callable[[Callable[[], object]], None]:
-    is_inference, threads = torch.is_inference_mode_enabled(), torch.get_num_threads()
-
-    def run(step: Callable[[], object]) -> None:
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        with torch.inference_mode(is_inference), torch.no_grad():
-            step()
-
-    return run
+def _on_host(scale: float | Tensor) -> Number:
+    return scale if isinstance(scale, float) else scale.cpu().numpy()
 
 
-def _scales_of(task: Task, scales: Tensor) -> Tensor:
-    if scales.ndim == 0 or len(task.members) == len(scales):
-        return scales
-    return torch.stack([scales[member] for member in task.members])  # indexing with a list would copy it, and wait
+class GroupStep(NamedTuple):
+    """One step's work for the variables that have a gradient and share their settings."""
+
+    settings: Settings
+    clock: Clock
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    tasks: list[Task]
+    variables: Sequence[Hashable] = ()  # if given, gradients with the same entry have one norm under clipnorm
 
 
 class _Variable(NamedTuple):

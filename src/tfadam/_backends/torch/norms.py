@@ -1,7 +1,6 @@
 """The factor that norm clipping gives each gradient. The update applies it; `.grad` is only read."""
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,21 +8,10 @@ from torch import Tensor
 from tfadam import _clipping
 from tfadam._backends.torch import compat, tensors
 from tfadam._backends.torch.arithmetic import TENSOR_OPS
-from tfadam._backends.torch.dispatch import Task
-from tfadam._settings import Settings
+from tfadam._backends.torch.dispatch import GroupStep
 
 
-class GroupUpdate(NamedTuple):
-    """Variables that have a gradient and share their settings, and the tasks that update them."""
-
-    settings: Settings
-    params: list[Tensor]
-    gradients: list[Tensor]
-    tasks: list[Task]
-    variables: Sequence[Hashable] = ()  # if given, gradients with the same entry have one norm under clipnorm
-
-
-def scales(groups: Sequence[GroupUpdate]) -> list[Tensor | None]:
+def scales(groups: Sequence[GroupStep]) -> list[Tensor | None]:
     """For each group: a vector with a factor for each gradient, one factor for all, or None."""
     if not any(group.settings.clips_by_norm for group in groups):
         return [None] * len(groups)
@@ -49,7 +37,7 @@ def scales(groups: Sequence[GroupUpdate]) -> list[Tensor | None]:
 
 
 @torch.no_grad()
-def _sums_of_squares(group: GroupUpdate) -> Tensor:
+def _sums_of_squares(group: GroupStep) -> Tensor:
     """One for each whole gradient, over all of its shards."""
     by_task = _on_one_device([task.sums_of_squares(group.settings) for task in group.tasks])
     if len(by_task) == 1:
