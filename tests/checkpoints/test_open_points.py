@@ -140,7 +140,7 @@ def test_averages_are_not_told_from_accumulators_by_their_size(option, tmp_path)
 def test_a_search_that_is_too_long_says_so(tmp_path, monkeypatch):
     model = chain(keras, (4,), *(keras.layers.Dense(4, trainable=number > 5) for number in range(12)))
     keras_run(model, keras.optimizers.Adam(), batches((4,), (4,))[:1], tmp_path / "m.weights.h5")
-    monkeypatch.setattr("tfadam.checkpoint._pairing.keras_order._MOST_VISITS", 1)
+    monkeypatch.setattr("tfadam.checkpoint._optimizers.keras.weight_order._MOST_VISITS", 1)
     assert "search for their order was stopped" in checkpoint.read(tmp_path / "m.weights.h5").notes[0]
 
 

@@ -168,7 +168,7 @@ def test_damage_to_other_formats_ends_in_a_checkpoint_error_or_is_harmless(name,
 
 
 def test_a_bug_of_ours_is_not_blamed_on_the_file(prefix, monkeypatch):
-    monkeypatch.setattr("tfadam.checkpoint._pairing.names._assign", lambda *arguments: {}["bug"])
+    monkeypatch.setattr("tfadam.checkpoint._optimizers.name_based._assign", lambda *arguments: {}["bug"])
     with pytest.raises(KeyError, match="bug"):
         checkpoint.read(prefix)
 

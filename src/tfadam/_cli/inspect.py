@@ -10,7 +10,7 @@ from tfadam._cli import output, source
 from tfadam._cli.output import Commands, finite_or_none
 from tfadam._clock import has_underflowed
 from tfadam.checkpoint import StoredAdam
-from tfadam.checkpoint._pairing.found import Found
+from tfadam.checkpoint._optimizers.inventory import Found
 from tfadam.checkpoint._read import Contents
 from tfadam.checkpoint._survey import Survey, UpdateGap
 

@@ -18,7 +18,7 @@ from tfadam._graph.graph import (
 )
 from tfadam._graph.keras_call import Call, NotKnownError, Tensor, tensors_in
 from tfadam.checkpoint import _json
-from tfadam.checkpoint._pairing.keras_layers import inner_layers
+from tfadam.checkpoint._optimizers.keras.layer_groups import inner_layers
 
 _Path = tuple[str, ...]  # a layer's name, after those of the models around it
 _RAISED_BY_A_STRANGE_CONFIG = (TypeError, ValueError, LookupError, AttributeError, RecursionError)

@@ -8,7 +8,7 @@ from tfadam._graph import boundaries, inference, tensorflow_ops
 from tfadam._graph.graph import MOST_NODES, Graph, Listed, Node, UnreadableError, inputs_first, leading_to
 from tfadam.checkpoint._formats import graph_def
 from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Output
-from tfadam.checkpoint._pairing.tf1_graph.gradients import Backpropagation
+from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
 from tfadam.checkpoint._stored import Stored
 
 _PASSING_OPS = (

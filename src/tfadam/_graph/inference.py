@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Node, Output
-from tfadam.checkpoint._pairing.tf1_graph.arithmetic import Evaluator, UnknownError
+from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
 
 
 def flag(graph: GraphDef, tensor: Output) -> bool | None:

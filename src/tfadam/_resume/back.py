@@ -19,7 +19,7 @@ from tfadam._settings import Settings, is_plain_number
 from tfadam._state import Array
 from tfadam.checkpoint import _destination, _formats, _output, _read, _stored, _write
 from tfadam.checkpoint._formats.source import Draft, Naming
-from tfadam.checkpoint._pairing.found import Topic
+from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._read import Contents, StoredAdam
 from tfadam.checkpoint._stored import Stored, Tensors
 

@@ -9,7 +9,8 @@ from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
 from tfadam._resume.settings import EXCLUSIONS
 from tfadam.checkpoint._formats.source import Naming
-from tfadam.checkpoint._pairing import keras_h5, keras_layers, objects
+from tfadam.checkpoint._optimizers import object_based
+from tfadam.checkpoint._optimizers.keras import h5, layer_groups
 from tfadam.checkpoint._read import Contents
 
 OF_BERT = ("LayerNorm", "layer_norm", "bias")
@@ -48,12 +49,12 @@ def _names_as_written(contents: Contents) -> dict[str, str]:
     weights = stored.variables_in(contents)
     is_keras_3 = source.keras_version.startswith("3")
     if source.naming is Naming.OBJECT_GRAPH:
-        full_names = objects.graph_of(source).full_names
+        full_names = object_based.graph_of(source).full_names
         is_keras_3 = any(name.endswith("_momentum") for name in full_names.values())
         names = {each.name: f"{full_names.get(each.name, each.name)}:0" for each in weights}
     elif source.naming is Naming.KERAS_H5:
-        names = {each.key: each.name for each in keras_h5.weights_in_order(source)}
-    elif keras_layers.variable_groups(source.tensors):
+        names = {each.key: each.name for each in h5.weights_in_order(source)}
+    elif layer_groups.variable_groups(source.tensors):
         is_keras_3 = not source.keras_version.startswith("2")
         names = {each.name: "/".join((*each.place.path, f"{variables.role_of(each)}:0")) for each in weights}
     else:

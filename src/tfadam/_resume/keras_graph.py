@@ -7,7 +7,7 @@ from tfadam._resume import order
 from tfadam._resume.order import Assumed, Chained, Position
 from tfadam._resume.variables import Place
 from tfadam.checkpoint import _json
-from tfadam.checkpoint._pairing import keras_layers
+from tfadam.checkpoint._optimizers.keras import layer_groups
 
 _FLATTENING = {"Flatten", "Reshape", "Lambda", "TimeDistributed", "TFOpLambda", "TensorFlowOpLayer"}
 
@@ -20,7 +20,7 @@ def places(model: _json.Object, with_weights: Container[GraphName]) -> dict[Grap
 
 
 def all_names(model: _json.Object, around: GraphName = ()) -> Iterator[GraphName]:
-    for layer in keras_layers.inner_layers(model):
+    for layer in layer_groups.inner_layers(model):
         name = (*around, _name_of(layer))
         yield name
         yield from all_names(layer, name)
@@ -32,7 +32,7 @@ def may_flatten_channels_first(model: _json.Object) -> bool:
         or _config_of(layer).get("data_format") == "channels_first"
         or _config_of(layer).get("dim_ordering") == "th"
         or may_flatten_channels_first(layer)
-        for layer in keras_layers.inner_layers(model)
+        for layer in layer_groups.inner_layers(model)
     )
 
 
@@ -55,7 +55,7 @@ def _layers_named_in(value: object, names: Container[str]) -> Iterator[str]:
 
 def _places_in(model: _json.Object, around: Place, with_weights: Container[GraphName]) -> Iterator[Place]:
     """Keras lists each layer after those that feed it."""
-    layers = {_name_of(layer): layer for layer in keras_layers.inner_layers(model)}
+    layers = {_name_of(layer): layer for layer in layer_groups.inner_layers(model)}
     names = list(layers)
     if "output_layers" in _config_of(model):
         inputs_of = {name: list(_layers_named_in(layer.get("inbound_nodes"), layers)) for name, layer in layers.items()}
@@ -70,7 +70,7 @@ def _places_in(model: _json.Object, around: Place, with_weights: Container[Graph
         graph_name = (*around.graph_name, name)
         follows_flatten = any(is_flattened.get(each, True) for each in inputs_of[name])
         passes_features_on = graph_name not in with_weights or "Normalization" in _json.as_text(layer["class_name"])
-        may_flatten = layer["class_name"] in _FLATTENING or bool(keras_layers.inner_layers(layer))
+        may_flatten = layer["class_name"] in _FLATTENING or bool(layer_groups.inner_layers(layer))
         starts_inner_model = bool(around.path) and not inputs_of[name]
         is_flattened[name] = may_flatten or starts_inner_model or (follows_flatten and passes_features_on)
         place = Place(

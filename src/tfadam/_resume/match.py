@@ -15,7 +15,7 @@ from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.pairs import Rivals
 from tfadam._resume.words import Vocabulary
 from tfadam._state import Shape
-from tfadam.checkpoint._pairing.found import Partitions
+from tfadam.checkpoint._optimizers.inventory import Partitions
 
 _RECURRENT = (Kind.LSTM, Kind.GRU, Kind.RNN)
 

@@ -8,7 +8,7 @@ from tfadam._graph import Evaluation, Graph, Node, UnreadableError
 from tfadam._resume import architecture, stored
 from tfadam._resume.proof import probes
 from tfadam._resume.proof.sides import StoredSide
-from tfadam.checkpoint._pairing.found import Penalty
+from tfadam.checkpoint._optimizers.inventory import Penalty
 from tfadam.checkpoint._read import Contents
 
 

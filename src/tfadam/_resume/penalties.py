@@ -10,7 +10,7 @@ from tfadam._resume.layers import Model
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
-from tfadam.checkpoint._pairing.found import Constraint, Penalty
+from tfadam.checkpoint._optimizers.inventory import Constraint, Penalty
 from tfadam.checkpoint._read import Contents
 
 _MOST_SHOWN = 3

@@ -21,7 +21,7 @@ from tfadam._resume.table import Table
 from tfadam._settings import Settings
 from tfadam._state import AdamState, Array
 from tfadam.checkpoint import _read, _stored
-from tfadam.checkpoint._pairing.found import Found
+from tfadam.checkpoint._optimizers.inventory import Found
 from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam
 from tfadam.checkpoint._stored import Tensors
 

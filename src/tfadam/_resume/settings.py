@@ -14,9 +14,9 @@ from tfadam._settings import CLIP_LIMITS, Settings
 from tfadam._state import AdamState
 from tfadam.checkpoint import _read
 from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX
-from tfadam.checkpoint._pairing import keras_config
-from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Topic
+from tfadam.checkpoint._optimizers.classes import Rule
+from tfadam.checkpoint._optimizers.inventory import Topic
+from tfadam.checkpoint._optimizers.keras import optimizer_config
 from tfadam.checkpoint._read import Contents, StoredAdam
 from tfadam.checkpoint._stored import Stored
 
@@ -38,8 +38,8 @@ def in_our_spelling(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def merged(contents: Contents, state: StoredAdam | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the stored settings, overridden by the given ones. A new kind of clipping replaces the old."""
     if state is None:
-        compiled = keras_config.Compiled.of_model(contents.source)
-        stored = keras_config.new_found("", compiled, "keras").settings if compiled.rule is Rule.ADAM else {}
+        compiled = optimizer_config.Compiled.of_model(contents.source)
+        stored = optimizer_config.new_found("", compiled, "keras").settings if compiled.rule is Rule.ADAM else {}
     else:
         stored = dict(state.settings)
     if any(given.get(limit) is not None for limit in CLIP_LIMITS):

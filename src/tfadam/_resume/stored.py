@@ -15,7 +15,8 @@ from tfadam._state import Shape
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
 from tfadam.checkpoint._formats.source import Naming, Source
-from tfadam.checkpoint._pairing import keras_h5, keras_layers, objects
+from tfadam.checkpoint._optimizers import object_based
+from tfadam.checkpoint._optimizers.keras import h5, layer_groups
 from tfadam.checkpoint._read import Contents
 
 _NOT_OF_THE_MODEL = re.compile(r"(^|/)(_?\w*metrics\w*|keras_api|ExponentialMovingAverage)/")
@@ -44,7 +45,7 @@ def variables_in(contents: Contents) -> list[Variable]:
         found = _of_object_graph(source, shapes)
     elif source.naming is Naming.KERAS_H5:
         found = _of_h5(source, shapes)
-    elif keras_layers.variable_groups(shapes):
+    elif layer_groups.variable_groups(shapes):
         found = _of_numbered_vars(source, shapes)
     else:
         found = (_by_name(key, shape) for key, shape in shapes.items())
@@ -58,14 +59,14 @@ def _by_name(key: str, shape: Shape) -> Variable:
 
 
 def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
-    weights = [weight for weight in keras_h5.weights_in_order(source) if weight.key in shapes]
+    weights = [weight for weight in h5.weights_in_order(source) if weight.key in shapes]
     listed = {weight.key for weight in weights}
     weights = _without_tied_copies(weights, source)
     configured: dict[str, list[keras_graph.GraphName]] = {}
     for name in keras_graph.all_names(source.config):
         configured.setdefault(name[0], []).append(name)
 
-    def holder_of(weight: keras_h5.Weight) -> keras_graph.GraphName:
+    def holder_of(weight: h5.Weight) -> keras_graph.GraphName:
         scopes = weight.name.split("/")[:-1]
         inner = [name for name in configured.get(weight.layer, []) if name[-1] in scopes and name[1:]]
         return max(inner, key=len, default=(weight.layer,))
@@ -87,11 +88,11 @@ def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
     yield from (_by_name(key, shape) for key, shape in shapes.items() if key not in listed)
 
 
-def _without_tied_copies(weights: Sequence[keras_h5.Weight], source: Source) -> list[keras_h5.Weight]:
+def _without_tied_copies(weights: Sequence[h5.Weight], source: Source) -> list[h5.Weight]:
     """A head that shares an embedding stores it again, under the name that it has in its own layer."""
     at_home = {each.name: each.key for each in weights if each.layer in each.name.split("/")}
 
-    def is_a_copy(weight: keras_h5.Weight) -> bool:
+    def is_a_copy(weight: h5.Weight) -> bool:
         original = at_home.get(weight.name, weight.key)
         if weight.layer in weight.name.split("/") or original == weight.key:
             return False
@@ -107,11 +108,11 @@ def _scopes_inside(layer: str, scopes: list[str]) -> list[str]:
 
 
 def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
-    configured = keras_layers.configured_layers(source.config)
-    groups = keras_layers.variable_groups(shapes)
+    configured = layer_groups.configured_layers(source.config)
+    groups = layer_groups.variable_groups(shapes)
 
     def holder_of(group: str) -> keras_graph.GraphName:
-        around = keras_layers.holders(keras_layers.path_of(group), configured)
+        around = layer_groups.holders(layer_groups.path_of(group), configured)
         return tuple(_json.as_text(layer.config.get("name")) for layer in around)
 
     holders = {group: holder_of(group) for group in groups}
@@ -170,7 +171,7 @@ def _roles_by_shape(place: Place, shapes: Sequence[Shape]) -> Sequence[str]:
 
 
 def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
-    graph = objects.graph_of(source)
+    graph = object_based.graph_of(source)
     paths = _attribute_paths(graph)
     holders = {key: _keras_layers_on(path, graph, source) for key, path in paths.items()}
     configured = set(keras_graph.all_names(source.config))

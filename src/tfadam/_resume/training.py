@@ -11,7 +11,7 @@ from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._settings import CLIP_LIMITS, Settings
 from tfadam.checkpoint import _read
-from tfadam.checkpoint._pairing.found import Topic
+from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._read import Contents, StoredAdam
 
 _AS_PLAIN_ADAM = "tfadam goes on as plain Adam."

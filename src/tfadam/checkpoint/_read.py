@@ -15,10 +15,10 @@ from tfadam._schedules import ByBatches, StoredSchedule
 from tfadam._settings import Settings
 from tfadam._state import AdamState, Array
 from tfadam._variants import VARIANTS
-from tfadam.checkpoint import _pairing
+from tfadam.checkpoint import _optimizers
 from tfadam.checkpoint._formats import bundle, locate
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, Topic
+from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, Topic
 from tfadam.checkpoint._stored import Stored, Tensors
 
 
@@ -130,7 +130,7 @@ def read(
         Settings(beta1=beta1, beta2=beta2).checked()
         given = {"beta1": beta1, "beta2": beta2}
     source = locate.open_source(path)
-    findings = _pairing.find(source, Hints(_by_prefix(owners) if isinstance(owners, Mapping) else owners, trainable))
+    findings = _optimizers.find(source, Hints(_by_prefix(owners) if isinstance(owners, Mapping) else owners, trainable))
     for found in findings.optimizers:
         found.settings = given | found.settings
     return Checkpoint(contents_from(source, findings))

@@ -11,7 +11,7 @@ from tfadam._clock import replay_power
 from tfadam._state import Array
 from tfadam._variants import VARIANTS, BiasCorrection
 from tfadam.checkpoint._formats.source import Progress
-from tfadam.checkpoint._pairing.found import Found
+from tfadam.checkpoint._optimizers.inventory import Found
 from tfadam.checkpoint._read import Contents, StoredAdam
 
 _TORCH_EPSILON = 1e-8  # optax's default too

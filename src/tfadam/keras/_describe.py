@@ -12,8 +12,8 @@ from tfadam._resume.keras_graph import GraphName
 from tfadam._resume.layers import Host, Model
 from tfadam._resume.variables import Place, Variable
 from tfadam.checkpoint import _json
-from tfadam.checkpoint._pairing import keras_penalties
-from tfadam.checkpoint._pairing.found import Constraint, Penalty
+from tfadam.checkpoint._optimizers.inventory import Constraint, Penalty
+from tfadam.checkpoint._optimizers.keras import regularizers
 from tfadam.keras import _tracing
 from tfadam.keras._variables import dtype_of
 
@@ -113,9 +113,7 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
             untrainable={path for path, w in by_path.items() if not w.trainable},
             penalties=list(_penalties(everything, weights)),
             constraints=[
-                Constraint((), w.path, keras_penalties.as_call(_serialized(w.constraint)))
-                for w in weights
-                if w.constraint
+                Constraint((), w.path, regularizers.as_call(_serialized(w.constraint))) for w in weights if w.constraint
             ],
         ),
         variables=by_path,
@@ -131,10 +129,10 @@ def _serialized(regularizer_or_constraint: object) -> object:
 
 
 def _penalties(everything: list[_Found], weights: list[keras.Variable]) -> Iterator[Penalty]:
-    penalties = [keras_penalties.penalty((), w.path, _serialized(w.regularizer)) for w in weights if w.regularizer]
+    penalties = [regularizers.penalty((), w.path, _serialized(w.regularizer)) for w in weights if w.regularizer]
     for found in everything:
         if regularizer := found.layer.activity_regularizer:
-            penalties.append(keras_penalties.penalty(found.names, "activity", _serialized(regularizer)))
+            penalties.append(regularizers.penalty(found.names, "activity", _serialized(regularizer)))
     return (each for each in penalties if each.l1 or each.l2 or each.description)
 
 

@@ -8,8 +8,8 @@ from tfadam._messages import listed
 from tfadam.checkpoint import _destination, _formats
 from tfadam.checkpoint._formats import Format, bundle, safetensors
 from tfadam.checkpoint._formats.source import Draft, Naming
-from tfadam.checkpoint._pairing import layout, objects
-from tfadam.checkpoint._pairing.found import Findings
+from tfadam.checkpoint._optimizers import metadata, object_based
+from tfadam.checkpoint._optimizers.inventory import Findings
 from tfadam.checkpoint._read import Contents
 from tfadam.checkpoint._stored import Stored
 
@@ -37,7 +37,7 @@ def as_safetensors(tensors: Mapping[str, Stored], findings: Findings) -> Plan:
     for key in left_out:
         if tensors[key].is_float:
             raise ValueError(f"safetensors has no {tensors[key].dtype}, the dtype of {key!r}.")
-    plan = Plan(_formats.SAFETENSORS, Draft(kept, layout=layout.of(findings)), findings.notes)
+    plan = Plan(_formats.SAFETENSORS, Draft(kept, layout=metadata.of(findings)), findings.notes)
     return plan.noting(f"Left out, since safetensors holds only numbers: {listed(left_out)}.") if left_out else plan
 
 
@@ -59,7 +59,7 @@ def weights_in_the_same_kind(contents: Contents, weights: Mapping[str, Stored]) 
     if kind is _formats.SAFETENSORS:
         return as_safetensors(weights, without_state(findings, weights))
     if source.naming is Naming.OBJECT_GRAPH:
-        return as_bundle({**weights, bundle.OBJECT_GRAPH: objects.graph_of(source).restricted_to(weights)})
+        return as_bundle({**weights, bundle.OBJECT_GRAPH: object_based.graph_of(source).restricted_to(weights)})
     is_custom = findings.names_custom_optimizer
     plan = Plan(kind, Draft(weights, source, dropped_groups=findings.groups, drops_compile_config=is_custom))
     return plan.noting("The model loads uncompiled, since its optimizer needs a custom class.") if is_custom else plan

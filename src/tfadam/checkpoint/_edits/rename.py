@@ -11,8 +11,8 @@ from tfadam.checkpoint._edits.plan import Plan
 from tfadam.checkpoint._formats import bundle
 from tfadam.checkpoint._formats.object_graph import SLOT_MARK, VARIABLE_SUFFIX
 from tfadam.checkpoint._formats.source import Naming
-from tfadam.checkpoint._pairing import objects, slot_names
-from tfadam.checkpoint._pairing.found import Findings, SlotKeys
+from tfadam.checkpoint._optimizers import object_based, slot_names
+from tfadam.checkpoint._optimizers.inventory import Findings, SlotKeys
 from tfadam.checkpoint._read import Contents
 
 
@@ -85,7 +85,7 @@ def rename(contents: Contents, destination: Path, changes: dict[str, str]) -> Pl
     if plan.asks_for_safetensors(destination):
         return plan.as_safetensors(tensors, _renamed_findings(contents.findings, changes))
     if source.naming is Naming.OBJECT_GRAPH:
-        tensors[bundle.OBJECT_GRAPH] = objects.graph_of(source).renamed(changes)
+        tensors[bundle.OBJECT_GRAPH] = object_based.graph_of(source).renamed(changes)
     elif not contents.findings.name_based:
         raise ValueError(
             f"Keras finds the weights of {source.path} by their place in the model, so they cannot take other names. "

@@ -13,8 +13,8 @@ from tfadam.checkpoint import _stored, _write
 from tfadam.checkpoint._edits import plan
 from tfadam.checkpoint._edits.plan import Plan
 from tfadam.checkpoint._formats.source import Naming
-from tfadam.checkpoint._pairing import names
-from tfadam.checkpoint._pairing.found import Hints
+from tfadam.checkpoint._optimizers import name_based
+from tfadam.checkpoint._optimizers.inventory import Hints
 from tfadam.checkpoint._read import Contents
 from tfadam.checkpoint._stored import Stored
 
@@ -62,7 +62,7 @@ def reset(
 
     if plan.asks_for_safetensors(destination):
         edited = dataclasses.replace(source, tensors=tensors, naming=Naming.SAVER)
-        return plan.as_safetensors(tensors, names.find(edited, Hints())).noting(*notes)
+        return plan.as_safetensors(tensors, name_based.find(edited, Hints())).noting(*notes)
     return plan.as_bundle(tensors).noting(*notes)
 
 

@@ -3,7 +3,7 @@
 from tfadam.checkpoint._edits import plan
 from tfadam.checkpoint._edits.plan import Plan
 from tfadam.checkpoint._formats import bundle
-from tfadam.checkpoint._pairing.found import Topic
+from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._read import Contents
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from tfadam._messages import listed
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import classes, keras_names, slot_names
-from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, Partitions, SlotKeys, Topic
-from tfadam.checkpoint._pairing.slot_names import SlotName
-from tfadam.checkpoint._pairing.tf1_graph import TrainingGraph
+from tfadam.checkpoint._optimizers import classes, slot_names
+from tfadam.checkpoint._optimizers.classes import Rule
+from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, Partitions, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.keras import in_a_saver
+from tfadam.checkpoint._optimizers.slot_names import SlotName
+from tfadam.checkpoint._optimizers.tf1_graph import TrainingGraph
 
 _POWER = re.compile(r"(?P<scope>.*/)?beta1_power(?:_(?P<number>\d{1,4}))?", re.DOTALL)
 _GOOD_STEPS = re.compile(r"(?P<scope>.*/)?good_steps(?P<number>_\d+)?", re.DOTALL)
@@ -34,7 +35,7 @@ def find(source: Source, hints: Hints) -> Findings:
     graph = TrainingGraph(source, source.graph) if source.graph else None
     scopes = _add_powers(source, findings)
     slots = [slot for key in source.tensors if (slot := slot_names.parse(key, source.tensors))]
-    keras_names.add_optimizers(source, findings, slots)
+    in_a_saver.add_optimizers(source, findings, slots)
     slots = [slot for slot in slots if slot.key not in findings.state]
 
     pairs = _adams_pairs(source, findings, slots, len(scopes), graph)
@@ -181,7 +182,7 @@ def _add_bert(source: Source, findings: Findings, slots: Sequence[SlotName]) -> 
     }
     if not found.slots:
         return
-    keras_names.count_by_global_step(source, found)
+    in_a_saver.count_by_global_step(source, found)
     found.lacks(
         Topic.DECAY, "BERT's weight decay is not stored; create_optimizer uses 0.01, except for norms and biases."
     )

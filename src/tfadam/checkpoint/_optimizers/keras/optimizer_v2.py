@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import classes, keras_config
-from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Findings, Found, SlotKeys, Topic
-from tfadam.checkpoint._pairing.keras_config import Compiled
+from tfadam.checkpoint._optimizers import classes
+from tfadam.checkpoint._optimizers.classes import Rule
+from tfadam.checkpoint._optimizers.inventory import Findings, Found, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.keras import optimizer_config
+from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
 
 _ADAMS_VARIABLES = {"iter", "learning_rate", "beta_1", "beta_2", "decay"}
 _SETTING_OF_VARIABLE = {
@@ -50,7 +51,7 @@ def adam(
         described = compiled._replace(config=compiled.config | config)
     else:
         described = Compiled(class_name if rule is Rule.ADAM else "Adam", config)
-    found = keras_config.new_found(name, described, "keras-legacy", source.keras_version)
+    found = optimizer_config.new_found(name, described, "keras-legacy", source.keras_version)
     found.setting_keys = {setting: scalars[own] for own, setting in _SETTING_OF_VARIABLE.items() if own in scalars}
     found.slots = {variable: SlotKeys(kinds["m"], kinds["v"], kinds.get("vhat")) for variable, kinds in slots.items()}
     if "iter" in scalars:

@@ -11,9 +11,9 @@ from tfadam._settings import CLIP_LIMITS
 from tfadam._variants import VARIANTS
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import classes
-from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Found, Topic
+from tfadam.checkpoint._optimizers import classes
+from tfadam.checkpoint._optimizers.classes import Rule
+from tfadam.checkpoint._optimizers.inventory import Found, Topic
 
 _SETTING_OF_KEY = {"beta_1": "beta1", "beta_2": "beta2"} | {
     key: key for key in ("epsilon", "amsgrad", "lazy", "nesterov", *CLIP_LIMITS)

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import classes, keras_config, optimizer_v2
-from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Findings, Found
-from tfadam.checkpoint._pairing.slot_names import SlotName
+from tfadam.checkpoint._optimizers import classes
+from tfadam.checkpoint._optimizers.classes import Rule
+from tfadam.checkpoint._optimizers.inventory import Findings, Found
+from tfadam.checkpoint._optimizers.keras import optimizer_config, optimizer_v2
+from tfadam.checkpoint._optimizers.slot_names import SlotName
 
 _SLOTS = {
     "m", "v", "vhat", "accumulator", "linear", "rms", "mg", "momentum", "accum_grad", "accum_var", "slow", "average",
@@ -65,7 +66,7 @@ def _add_optimizer(
     if found.counter is None:
         count_by_global_step(source, found)
     if any(slot.family in _WRAPPERS_SLOTS for slot in slots):
-        keras_config.add_wrapper(found, class_name)
+        optimizer_config.add_wrapper(found, class_name)
 
 
 def _add_unnamed_slots(source: Source, findings: Findings) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from tfadam._state import Array
 from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Node, Output
-from tfadam.checkpoint._pairing.found import Penalty
-from tfadam.checkpoint._pairing.tf1_graph.arithmetic import Evaluator, UnknownError
-from tfadam.checkpoint._pairing.tf1_graph.updates import Update
+from tfadam.checkpoint._optimizers.inventory import Penalty
+from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
+from tfadam.checkpoint._optimizers.tf1_graph.updates import Update
 
 _SCOPE_OF_A_GRADIENT = re.compile(r"(?P<path>.*)_grad(_\d+)?/")
 _TAPE_SCOPE = re.compile(r"(^|/)gradient_tape/")

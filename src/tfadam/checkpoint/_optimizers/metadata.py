@@ -5,8 +5,17 @@ import dataclasses
 from tfadam import _schedules
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import names
-from tfadam.checkpoint._pairing.found import Constraint, Findings, Found, Hints, Partitions, Penalty, SlotKeys, Topic
+from tfadam.checkpoint._optimizers import name_based
+from tfadam.checkpoint._optimizers.inventory import (
+    Constraint,
+    Findings,
+    Found,
+    Hints,
+    Partitions,
+    Penalty,
+    SlotKeys,
+    Topic,
+)
 
 _PLAIN_FIELDS = (
     "unpaired",
@@ -44,7 +53,7 @@ def find(source: Source, hints: Hints) -> Findings:
     """The layout's checksum has been verified, so it is as tfadam wrote it. Earlier layouts lack some fields."""
     layout = source.layout
     if layout["name_based"] and hints.owners:
-        return names.find(source, hints)
+        return name_based.find(source, hints)
     findings = Findings(
         optimizers=[_optimizer_from(data) for data in layout["optimizers"]],
         state=set(layout["state"]),
@@ -82,7 +91,7 @@ def _correct_layout_2(findings: Findings) -> None:
 
 def _complete_layout_1(source: Source, findings: Findings) -> None:
     if findings.name_based:
-        by_names = names.find(source, Hints())
+        by_names = name_based.find(source, Hints())
         findings.variable_of = by_names.variable_of
         findings.averages = by_names.averages
     for found in findings.optimizers:

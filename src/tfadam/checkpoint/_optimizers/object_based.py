@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from tfadam.checkpoint._formats import bundle
 from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import classes, keras_config, keras_slots, optimizer_v2
-from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
-from tfadam.checkpoint._pairing.keras_config import Compiled
+from tfadam.checkpoint._optimizers import classes
+from tfadam.checkpoint._optimizers.classes import Rule
+from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.keras import optimizer_config, optimizer_v2, slot_lists
+from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
 
 _ATTRIBUTES_OF_OTHER_RULES = {"_u_product", "_average_gradients", "momentum_cache", "_m_cache", "rho"}
 _POWERS = ("beta1_power", "beta2_power")
@@ -112,7 +113,7 @@ def _add_wrappers(graph: ObjectGraph, found: Found, node: int, wrappers: list[in
             found.lacks(Topic.LOSS_SCALE)
         else:
             scopes = [graph.full_names[slot.key].partition("/")[0] for slot in graph.slots(wrapper)]
-            keras_config.add_wrapper(found, scopes[0] if scopes else "unnamed")
+            optimizer_config.add_wrapper(found, scopes[0] if scopes else "unnamed")
     if findings.averages.keys() & found.slots.keys():
         found.lacks(Topic.AVERAGES)
 
@@ -148,7 +149,7 @@ def _add_if_adam(
     class_name = _class_name(graph, own.values())
     found = optimizer_v2.adam(source, findings, name, class_name, own, slots, compiled if compiled.config else None)
     if found:
-        keras_config.add_decay_exclusions(found, compiled, graph.full_names)
+        optimizer_config.add_decay_exclusions(found, compiled, graph.full_names)
     return found
 
 
@@ -166,7 +167,7 @@ def _add_tensorflow_1(
     found = Found(name, {"variant": "tf1"}, powers=[own[power] for power in _POWERS])
     found.slots = {variable: SlotKeys(kinds["m"], kinds["v"]) for variable, kinds in slots.items()}
     for family in families:
-        keras_slots.note_unrecorded_decay(found, family)
+        slot_lists.note_unrecorded_decay(found, family)
     findings.add(found, is_named_adam=True)
     return found
 
@@ -177,7 +178,7 @@ def _add_keras(
     """Keras 2.11 and later keep all their variables in one list."""
     own = graph.variables(node)
     listed = graph.members(node, "_variables")
-    rows = keras_slots.named_rows({key: graph.full_names[key] for key in listed})
+    rows = slot_lists.named_rows({key: graph.full_names[key] for key in listed})
     class_name = compiled.class_name or _class_name(
         graph, [own["_iterations"], *listed[:2], *(row.moments.m for row in rows[:1])]
     )
@@ -187,7 +188,7 @@ def _add_keras(
         findings.not_adam(class_name or name)
         return None
 
-    found = keras_config.new_found(name, compiled, default_variant="keras")
+    found = optimizer_config.new_found(name, compiled, default_variant="keras")
     found.counter = own["_iterations"]
     found.step = source.count(found.counter)
     if "_learning_rate" in own:
@@ -196,15 +197,15 @@ def _add_keras(
     elif "learning_rate" not in found.settings:
         found.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
     if "_count_is_known" in own:
-        keras_slots.add_own_clock(source, found, listed)
+        slot_lists.add_own_clock(source, found, listed)
         found.assumed.append("variant")
     if any(row.accumulator for row in rows):
         found.step = None
         findings.notes.append(f"{name!r} accumulates gradients, so its counter is not the number of updates.")
     if not compiled.config:
-        keras_slots.note_unrecorded_decay(found, class_name)
+        slot_lists.note_unrecorded_decay(found, class_name)
     weight_names = {key: full_name for key, full_name in graph.full_names.items() if key not in findings.state}
-    variables = keras_slots.variables_by_name(source, rows, weight_names, graph.members(node, "_trainable_variables"))
-    keras_slots.record(source, findings, found, rows, variables, hints)
+    variables = slot_lists.variables_by_name(source, rows, weight_names, graph.members(node, "_trainable_variables"))
+    slot_lists.record(source, findings, found, rows, variables, hints)
     findings.add(found, is_named_adam=classes.rule_of(class_name) is Rule.ADAM)
     return found

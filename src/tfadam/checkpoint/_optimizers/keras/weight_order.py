@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import keras_slots
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints
-from tfadam.checkpoint._pairing.keras_slots import Row
+from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints
+from tfadam.checkpoint._optimizers.keras import slot_lists
+from tfadam.checkpoint._optimizers.keras.slot_lists import Row
 
 _MOST_VISITS = 200_000
 
@@ -84,11 +84,11 @@ def _pairing(source: Source, chains: Sequence[Chain], rows: Sequence[Row]) -> Pa
 def record(
     source: Source, findings: Findings, found: Found, rows: Sequence[Row], paired: Pairing, hints: Hints
 ) -> None:
-    if paired.doubt and not keras_slots.fits_the_hint(source, rows, hints):
+    if paired.doubt and not slot_lists.fits_the_hint(source, rows, hints):
         if paired.variables:
             found.assumed.append("pairing")
-        keras_slots.note_ambiguity(findings, found, paired.doubt)
-    keras_slots.record(source, findings, found, rows, paired.variables or [None] * len(rows), hints)
+        slot_lists.note_ambiguity(findings, found, paired.doubt)
+    slot_lists.record(source, findings, found, rows, paired.variables or [None] * len(rows), hints)
 
 
 class _Partial(NamedTuple):

@@ -9,11 +9,11 @@ import numpy as np
 from tfadam._state import Array
 from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Node, Output
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing.found import Constraint, Findings, Found, Topic
-from tfadam.checkpoint._pairing.tf1_graph import updates
-from tfadam.checkpoint._pairing.tf1_graph.arithmetic import Evaluator, UnknownError
-from tfadam.checkpoint._pairing.tf1_graph.gradients import Backpropagation
-from tfadam.checkpoint._pairing.tf1_graph.updates import Decay, Update
+from tfadam.checkpoint._optimizers.inventory import Constraint, Findings, Found, Topic
+from tfadam.checkpoint._optimizers.tf1_graph import updates
+from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
+from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
+from tfadam.checkpoint._optimizers.tf1_graph.updates import Decay, Update
 
 _OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply(?P<rule>\w+)")
 _WRITING_OP = re.compile(r"Assign\w*|(Resource)?(Scatter\w+|StridedSliceAssign|(Sparse)?Apply\w+)")

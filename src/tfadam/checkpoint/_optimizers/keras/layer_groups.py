@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing.keras_order import Chain, Layer
+from tfadam.checkpoint._optimizers.keras.weight_order import Chain, Layer
 
 # The parts of Keras's own layers, in the order of their weights.
 _SUBLAYERS = ("querydense", "keydense", "valuedense", "outputdense", "forwardlayer", "backwardlayer")

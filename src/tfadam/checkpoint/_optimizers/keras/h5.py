@@ -8,12 +8,12 @@ from typing import NamedTuple
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import keras_config, keras_layers, keras_order, keras_slots
-from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys
-from tfadam.checkpoint._pairing.keras_config import Compiled
-from tfadam.checkpoint._pairing.keras_order import Layer
-from tfadam.checkpoint._pairing.keras_slots import Row
+from tfadam.checkpoint._optimizers.classes import Rule
+from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, SlotKeys
+from tfadam.checkpoint._optimizers.keras import layer_groups, optimizer_config, slot_lists, weight_order
+from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
+from tfadam.checkpoint._optimizers.keras.slot_lists import Row
+from tfadam.checkpoint._optimizers.keras.weight_order import Layer
 
 _GROUP = "optimizer_weights"
 _COUNTER = re.compile(r"(.*/)?iter(ations?)?(_\d+)?(:0)?")
@@ -65,22 +65,22 @@ def find(source: Source, hints: Hints) -> Findings:
         return findings
 
     keras_version = source.keras_version
-    found = keras_config.new_found(_GROUP, compiled, default_variant="keras-legacy", keras_version=keras_version)
+    found = optimizer_config.new_found(_GROUP, compiled, default_variant="keras-legacy", keras_version=keras_version)
     counters = _add_clock(source, found, names, compiled)
     for key in names:
         if role := _LOSS_SCALE_ROLES.get(key.rpartition("/")[2]):
             found.loss_scale[role] = key
     weights = weights_in_order(source)
     weight_names = {weight.key: weight.name for weight in weights}
-    if rows := keras_slots.named_rows(names):
+    if rows := slot_lists.named_rows(names):
         is_bare = keras_version.startswith("3") and not any("/" in weight.name for weight in weights)
         paths = {weight.key: f"{weight.layer}/{weight.name}" for weight in weights} if is_bare else weight_names
-        variables = keras_slots.variables_by_name(source, rows, paths)
-        keras_slots.record(source, findings, found, rows, variables, hints)
+        variables = slot_lists.variables_by_name(source, rows, paths)
+        slot_lists.record(source, findings, found, rows, variables, hints)
     else:
         keys = [key for key in names if key not in counters]
         _pair_by_position(source, findings, found, keys, compiled, weights, keras_version, hints)
-    keras_config.add_decay_exclusions(found, compiled, weight_names)
+    optimizer_config.add_decay_exclusions(found, compiled, weight_names)
     findings.add(found, is_named_adam=compiled.rule is Rule.ADAM)
     return findings
 
@@ -94,7 +94,7 @@ def _add_clock(source: Source, found: Found, names: dict[str, str], compiled: Co
     if counters:
         found.counter = counters[-1]  # under a loss scaler, the inner optimizer's comes last
         found.step = source.count(found.counter) // compiled.batches_per_step
-    keras_slots.add_own_clock(source, found, [key for key in names if _OWN_CLOCK.fullmatch(key)])
+    slot_lists.add_own_clock(source, found, [key for key in names if _OWN_CLOCK.fullmatch(key)])
     return counters
 
 
@@ -114,15 +114,15 @@ def _pair_by_position(
         findings.notes.append(f"The variables of {_GROUP!r} are in a layout that tfadam does not know.")
     trainable = [weight for weight in weights if not _NEVER_TRAINED.search(weight.name)]
     orders = [trainable, sorted(trainable, key=lambda weight: weight.name)]
-    if keras_config.version_numbers(keras_version) < [2, 0, 7]:  # early versions sorted by name
+    if optimizer_config.version_numbers(keras_version) < [2, 0, 7]:  # early versions sorted by name
         orders.reverse()
     frozen = set(_frozen_layers(source.config))
-    pairings = [keras_order.pairing(source, [_chain(order, frozen)], rows) for order in orders]
-    paired = next((each for each in pairings if each.is_possible), keras_order.Pairing(None, is_possible=False))
+    pairings = [weight_order.pairing(source, [_chain(order, frozen)], rows) for order in orders]
+    paired = next((each for each in pairings if each.is_possible), weight_order.Pairing(None, is_possible=False))
     if not keras_version and any(each.is_possible and each.variables != paired.variables for each in pairings):
         paired = paired._replace(doubt="it follows the layers, but Keras before 2.0.7 followed the alphabet")
-    keras_order.record(source, findings, found, rows, paired, hints)
-    if rows and "pairing" not in found.assumed and not keras_slots.fits_the_hint(source, rows, hints):
+    weight_order.record(source, findings, found, rows, paired, hints)
+    if rows and "pairing" not in found.assumed and not slot_lists.fits_the_hint(source, rows, hints):
         found.assumed.append("pairing")
 
 
@@ -151,5 +151,5 @@ def _frozen_layers(layer: _json.Object) -> Iterator[str]:
     config = _json.as_object(layer.get("config"))
     if config.get("trainable") is False:
         yield _json.as_text(config.get("name"))
-    for inner in keras_layers.inner_layers(layer):
+    for inner in layer_groups.inner_layers(layer):
         yield from _frozen_layers(inner)

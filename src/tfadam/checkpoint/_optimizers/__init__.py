@@ -3,15 +3,16 @@
 from collections.abc import Callable
 
 from tfadam.checkpoint._formats.source import Naming, Source
-from tfadam.checkpoint._pairing import keras_h5, keras_penalties, keras_vars, layout, names, objects
-from tfadam.checkpoint._pairing.found import Findings, Hints
+from tfadam.checkpoint._optimizers import metadata, name_based, object_based
+from tfadam.checkpoint._optimizers.inventory import Findings, Hints
+from tfadam.checkpoint._optimizers.keras import h5, numbered_vars, regularizers
 
 _SCHEMES: dict[Naming, Callable[[Source, Hints], Findings]] = {
-    Naming.SAVER: names.find,
-    Naming.OBJECT_GRAPH: objects.find,
-    Naming.KERAS_H5: keras_h5.find,
-    Naming.KERAS_VARS: keras_vars.find,
-    Naming.LAYOUT: layout.find,
+    Naming.SAVER: name_based.find,
+    Naming.OBJECT_GRAPH: object_based.find,
+    Naming.KERAS_H5: h5.find,
+    Naming.KERAS_VARS: numbered_vars.find,
+    Naming.LAYOUT: metadata.find,
 }
 
 
@@ -20,5 +21,5 @@ def find(source: Source, hints: Hints) -> Findings:
         raise ValueError(f"trainable names {unknown[0]!r}, which is not a key in {source.path}.")
     findings = _SCHEMES[source.naming](source, hints)
     # A SavedModel of a subclassed model has no graph of layers, but still describes each layer.
-    keras_penalties.add(source.config or {"config": list(source.keras_nodes.values())}, findings)
+    regularizers.add(source.config or {"config": list(source.keras_nodes.values())}, findings)
     return findings

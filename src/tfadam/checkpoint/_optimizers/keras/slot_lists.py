@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import classes
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
+from tfadam.checkpoint._optimizers import classes
+from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, SlotKeys, Topic
 
 OWN_CLOCK_LENGTH = 3
 _KINDS = {

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from tfadam.checkpoint import _json
-from tfadam.checkpoint._pairing import keras_layers
-from tfadam.checkpoint._pairing.found import Constraint, Findings, Penalty
+from tfadam.checkpoint._optimizers.inventory import Constraint, Findings, Penalty
+from tfadam.checkpoint._optimizers.keras import layer_groups
 
 _ROLE_OF_ARGUMENT = {
     "W": "kernel", "b": "bias", "U": "recurrent_kernel", "recurrent": "recurrent_kernel",
@@ -16,7 +16,7 @@ _SHORTHANDS = {"l1": {"l1": 0.01}, "l2": {"l2": 0.01}}
 
 
 def add(model: _json.Object, findings: Findings, around: tuple[str, ...] = ()) -> None:
-    for layer in keras_layers.inner_layers(model):
+    for layer in layer_groups.inner_layers(model):
         config = _json.as_object(layer.get("config"))
         name = (*around, _json.as_text(layer.get("name") or config.get("name")))
         if layer["class_name"] == "AddLoss":

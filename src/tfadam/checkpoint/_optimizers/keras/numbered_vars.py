@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._pairing import classes, keras_config, keras_layers, keras_order, keras_slots
-from tfadam.checkpoint._pairing.classes import Rule
-from tfadam.checkpoint._pairing.found import Findings, Found, Hints, SlotKeys, Topic
-from tfadam.checkpoint._pairing.keras_config import Compiled
-from tfadam.checkpoint._pairing.keras_order import Chain, Pairing
-from tfadam.checkpoint._pairing.keras_slots import Row
+from tfadam.checkpoint._optimizers import classes
+from tfadam.checkpoint._optimizers.classes import Rule
+from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.keras import layer_groups, optimizer_config, slot_lists, weight_order
+from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
+from tfadam.checkpoint._optimizers.keras.slot_lists import Row
+from tfadam.checkpoint._optimizers.keras.weight_order import Chain, Pairing
 
 _INNER = "/inner_optimizer"
 
@@ -25,7 +26,7 @@ class _Reading(NamedTuple):
 
 
 def find(source: Source, hints: Hints) -> Findings:
-    groups = keras_layers.variable_groups(source.tensors)
+    groups = layer_groups.variable_groups(source.tensors)
     optimizers = {group: keys for group, keys in groups.items() if _is_optimizer(source, group, keys)}
     compiled = Compiled.of_model(source)
     findings = Findings(
@@ -34,7 +35,7 @@ def find(source: Source, hints: Hints) -> Findings:
         names_custom_optimizer=compiled.is_custom,
         keeps_averages=bool(compiled.config.get("use_ema")),
     )
-    chains = keras_layers.chains(source, {group: keys for group, keys in groups.items() if group not in optimizers})
+    chains = layer_groups.chains(source, {group: keys for group, keys in groups.items() if group not in optimizers})
     for group in optimizers:
         if group + _INNER not in optimizers:
             is_the_models = group.partition("/")[0] == "optimizer"
@@ -68,21 +69,21 @@ def _add(
     compiled = compiled._replace(class_name=compiled.class_name or _name(source, group))
     counter, *keys = optimizers[group]
     is_ours = "variant" in compiled.config or (not compiled.config and _ends_in_our_clock(source, keys))
-    keys_before_clock = keys[: -keras_slots.OWN_CLOCK_LENGTH] if is_ours else keys
+    keys_before_clock = keys[: -slot_lists.OWN_CLOCK_LENGTH] if is_ours else keys
     readings = [reading for reading in _readings(source, keys_before_clock) if _agrees(reading, compiled)]
     if compiled.rule is Rule.OTHER or (compiled.rule is Rule.UNKNOWN and not any(each.moments for each in readings)):
         findings.not_adam(compiled.class_name or group)
         return
 
-    found = keras_config.new_found(group, compiled, default_variant="keras")
+    found = optimizer_config.new_found(group, compiled, default_variant="keras")
     found.counter = counter
     found.step = source.count(counter) // compiled.batches_per_step
     if is_ours:
-        keras_slots.add_own_clock(source, found, keys)
+        slot_lists.add_own_clock(source, found, keys)
     if is_ours and not compiled.config:
         found.assumed.append("variant")
     if not compiled.config:
-        keras_slots.note_unrecorded_decay(found, compiled.class_name)
+        slot_lists.note_unrecorded_decay(found, compiled.class_name)
     if group.endswith(_INNER) and group.removesuffix(_INNER) in optimizers:
         _add_loss_scale(found, optimizers[group.removesuffix(_INNER)])
     if readings:
@@ -95,8 +96,8 @@ def _add(
 
 def _ends_in_our_clock(source: Source, keys: list[str]) -> bool:
     """Whether the last variables are the two powers and the flag of `tfadam.keras.Adam`, whatever it was named."""
-    clock = keys[-keras_slots.OWN_CLOCK_LENGTH :]
-    if len(clock) < keras_slots.OWN_CLOCK_LENGTH or not all(source.tensors[key].is_scalar for key in clock):
+    clock = keys[-slot_lists.OWN_CLOCK_LENGTH :]
+    if len(clock) < slot_lists.OWN_CLOCK_LENGTH or not all(source.tensors[key].is_scalar for key in clock):
         return False
     beta1_power, beta2_power, count_is_known = map(source.number, clock)
     return 0 <= beta1_power < 1 and 0 <= beta2_power < 1 and (count_is_known == 1 or beta2_power == count_is_known == 0)
@@ -147,9 +148,9 @@ def _pair(
 ) -> None:
     def pairing_of(reading: _Reading) -> Pairing:
         rows = [Row(moments) for moments in reading.moments]
-        if hints.trainable is not None and keras_slots.fits_the_hint(source, rows, hints):
+        if hints.trainable is not None and slot_lists.fits_the_hint(source, rows, hints):
             return Pairing(list(hints.trainable), is_possible=True)
-        return keras_order.pairing(source, chains, rows)
+        return weight_order.pairing(source, chains, rows)
 
     possible = [(reading, paired) for reading in readings if (paired := pairing_of(reading)).is_possible]
     most = max((len(reading.moments) for reading, _ in possible), default=0)  # freezing is rarer than training
@@ -165,7 +166,7 @@ def _pair(
     rows = _rows(source, reading, compiled)
     if not compiled.config and reading.extra_lists:
         found.assumed.append("step")  # with accumulators, the counter counts batches
-    keras_order.record(source, findings, found, rows, paired, hints)
+    weight_order.record(source, findings, found, rows, paired, hints)
 
 
 def _rows(source: Source, reading: _Reading, compiled: Compiled) -> list[Row]:
