@@ -252,7 +252,7 @@ def test_a_copy_that_is_cut_short_says_so(tmp_path, monkeypatch):
         def fail(*arguments, failure=failure):
             raise failure
 
-        monkeypatch.setattr("tfadam.torch._load.load_moments", fail)
+        monkeypatch.setattr("tfadam.torch._resume.loading.load_moments", fail)
         with pytest.raises(raised, match="the model has changed"):
             resume(port(), tmp_path / "m.keras")
 

@@ -16,7 +16,7 @@ from support import STATE, WEIGHTS, contents
 
 from tfadam import checkpoint
 from tfadam._cli import main
-from tfadam.checkpoint._formats import table
+from tfadam.checkpoint._formats import sorted_table
 
 
 @pytest.fixture
@@ -55,16 +55,16 @@ def test_many_tensors_fill_several_index_blocks(tmp_path):
 
 @pytest.mark.parametrize("excess", [False, True])
 def test_snappy_blocks_and_their_limit(tmp_path, monkeypatch, excess):
-    prefix, write_raw = tmp_path / "a", table._write_block
+    prefix, write_raw = tmp_path / "a", sorted_table._write_block
 
     def write_compressed(file, records):
         write_raw(raw := io.BytesIO(), records)
-        block = table.varints(1 << 31) if excess else bytes(cramjam.snappy.compress_raw(raw.getvalue()[:-5]))
-        handle = table.varints(file.tell(), len(block))
-        file.write(block + b"\1" + struct.pack("<I", table.masked(table.crc32c(block + b"\1"))))
+        block = sorted_table.varints(1 << 31) if excess else bytes(cramjam.snappy.compress_raw(raw.getvalue()[:-5]))
+        handle = sorted_table.varints(file.tell(), len(block))
+        file.write(block + b"\1" + struct.pack("<I", sorted_table.masked(sorted_table.crc32c(block + b"\1"))))
         return handle
 
-    monkeypatch.setattr(table, "_write_block", write_compressed)
+    monkeypatch.setattr(sorted_table, "_write_block", write_compressed)
     checkpoint.write(prefix, WEIGHTS, force=True)
     if excess:
         with pytest.raises(checkpoint.CheckpointError, match="limit"):

@@ -17,7 +17,7 @@ from support import ODD, ROOT, STATE, WEIGHTS, contents, python
 
 from tfadam import AdamState, checkpoint
 from tfadam._cli import main
-from tfadam.checkpoint._formats import protos, table
+from tfadam.checkpoint._formats import protos, sorted_table
 
 
 def snapshot(folder):
@@ -53,9 +53,9 @@ def test_damage_is_reported_or_harmless(name, where, flip):
 
 @pytest.mark.parametrize("entry", [{"size": 1 << 50}, {"offset": -8}, {"shape": {"dim": [{"size": 1 << 50}]}}])
 def test_sizes_are_checked_before_anything_is_allocated(prefix, entry):
-    records = dict(table.Table(index := Path(f"{prefix}.index")))
+    records = dict(sorted_table.Table(index := Path(f"{prefix}.index")))
     records[b"w"] += protos.new("BundleEntry", **entry).SerializeToString()
-    table.write(index, sorted(records.items()))
+    sorted_table.write(index, sorted(records.items()))
     with pytest.raises(checkpoint.CheckpointError, match="corrupt"):
         checkpoint.read(prefix)
 
@@ -98,7 +98,7 @@ def test_a_failed_write_leaves_the_old_output(prefix, failure, moment, command, 
         raise failure
 
     if moment == "writing":
-        monkeypatch.setattr(table, "write", fail)
+        monkeypatch.setattr(sorted_table, "write", fail)
     else:
         last = lambda path: path.match("new/*.index")
         monkeypatch.setattr(Path, "replace", lambda path, target: fail() if last(path) else rename(path, target))
@@ -220,7 +220,7 @@ def test_a_single_file_is_replaced_in_one_rename(prefix, command, monkeypatch):
 @pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="Windows has no SIGHUP")
 def test_a_hangup_leaves_nothing_behind(prefix, command, monkeypatch):
     before = snapshot(prefix.parent)
-    monkeypatch.setattr(table, "write", lambda *arguments: signal.raise_signal(signal.SIGHUP))
+    monkeypatch.setattr(sorted_table, "write", lambda *arguments: signal.raise_signal(signal.SIGHUP))
     previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
         assert "interrupted" in command("strip", prefix, prefix.with_name("out"), fails=True)

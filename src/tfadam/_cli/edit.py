@@ -10,7 +10,7 @@ from tfadam._cli import output, source
 from tfadam._cli.output import Commands
 from tfadam.checkpoint import _destination, _output
 from tfadam.checkpoint._edits import convert, rename, reset, strip
-from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint._edits.edited import Plan
 from tfadam.checkpoint._read import Contents
 
 _BUNDLE_OR_SAFETENSORS = "NAME.safetensors; any other name is a bundle's prefix"

@@ -9,7 +9,7 @@ from tfadam._graph.graph import MOST_NODES, Graph, Listed, Node, UnreadableError
 from tfadam.checkpoint._formats import graph_def
 from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Output
 from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 _PASSING_OPS = (
     "Identity",

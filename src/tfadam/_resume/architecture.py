@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tfadam._graph import Graph, KerasWeight, UnreadableError, from_keras, from_tensorflow
-from tfadam._resume import order, stored, variables
+from tfadam._resume import order, stored_layers, variables
 from tfadam._resume.variables import Variable
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Naming
@@ -17,7 +17,7 @@ _ATTENTION_PARTS = ("query", "key", "value", "output")
 def read(contents: Contents) -> Graph:
     """Raises UnreadableError, which says why, if there is none."""
     source = contents.source
-    weights = stored.variables_in(contents)
+    weights = stored_layers.variables_in(contents)
     if source.config:
         is_keras_3 = source.keras_version.startswith("3") or "'batch_shape'" in str(source.config)
         graph = from_keras.read(source.config, _by_layer(weights), is_keras_3, _in_words(source.training.get("loss")))

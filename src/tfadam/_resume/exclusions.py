@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from tfadam._messages import listed
-from tfadam._resume import pairing, stored, table, variables
+from tfadam._resume import pairing, report, stored_layers, variables
 from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
 from tfadam._resume.settings import EXCLUSIONS
@@ -29,7 +29,7 @@ def not_decayed(contents: Contents, found: Match, model: Model, entries: Collect
                 f"{EXCLUSIONS} has {listed(patterns)}, which no weight's name contains. The run's variables had names "
                 f"such as {listed(dict.fromkeys(written.values()), 3)}. Nothing was changed."
             )
-    for name, links in table.by_name(found.links).items():
+    for name, links in report.by_name(found.links).items():
         if len({link.key in keys for link in links}) > 1 and name not in names:
             problem = f"only some of {listed(link.key for link in links)} decay, but {name!r} holds them all"
             raise pairing.misfit_error(contents, [problem])
@@ -46,7 +46,7 @@ def _is_in(pattern: str, name: str) -> bool:
 def _names_as_written(contents: Contents) -> dict[str, str]:
     """Returns, by key, the name that the run's optimizer saw. In Keras 3 that is "bias", without its layer."""
     source = contents.source
-    weights = stored.variables_in(contents)
+    weights = stored_layers.variables_in(contents)
     is_keras_3 = source.keras_version.startswith("3")
     if source.naming is Naming.OBJECT_GRAPH:
         full_names = object_based.graph_of(source).full_names

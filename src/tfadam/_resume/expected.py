@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from tfadam._graph import OPERATIONS
-from tfadam._resume import table
+from tfadam._resume import report
+from tfadam._resume.forced import Rivals
 from tfadam._resume.layers import Model
 from tfadam._resume.links import Evidence, Links
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
-from tfadam._resume.pairs import Rivals
 from tfadam._resume.proof import agreement
 from tfadam._state import Array
 
@@ -74,12 +74,14 @@ class Expectation:
         return found._replace(links=links, notes=[*notes, "The model gives the expected outputs."])
 
     def _outputs(self, made: Links | Match, example: Sequence[Array]) -> list[Array]:
-        links = table.by_name(made.links)
+        links = report.by_name(made.links)
         constants = {each.name: each.value for each in made.constants}
 
         def weight(name: str) -> Array:
             if name in links:
-                return np.array(table.assembled(links[name], self._weights, self._model.shapes[name], True), np.float32)
+                return np.array(
+                    report.assembled(links[name], self._weights, self._model.shapes[name], True), np.float32
+                )
             return constants[name].astype(np.float32) if name in constants else self._forward.own_weight(name)
 
         return self._forward.run(weight, example)

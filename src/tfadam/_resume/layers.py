@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from tfadam._resume.forward_pass import ForwardPass
 from tfadam._resume.layouts import AS_IS, Index, Layout
 from tfadam._resume.open_points import OpenPoint
 from tfadam._resume.order import Position
-from tfadam._resume.port import ForwardPass
 from tfadam._settings import Settings
 from tfadam._state import Array, Shape
 from tfadam.checkpoint._optimizers.inventory import Constraint, Penalty

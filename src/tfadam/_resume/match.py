@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from tfadam._messages import listed
 from tfadam._resume import corrections as given
-from tfadam._resume import layouts, links, pairs, problems, variables
+from tfadam._resume import forced, layouts, links, refusals, variables
 from tfadam._resume.corrections import Corrections
+from tfadam._resume.forced import Rivals
 from tfadam._resume.layers import LOOSE, Constant, Kind, Layer, Model
 from tfadam._resume.links import Evidence, Link, Links
 from tfadam._resume.open_points import OpenPoint, Word
-from tfadam._resume.pairs import Rivals
-from tfadam._resume.words import Vocabulary
+from tfadam._resume.vocabulary import Vocabulary
 from tfadam._state import Shape
 from tfadam.checkpoint._optimizers.inventory import Partitions
 
@@ -60,7 +60,7 @@ def automatic(stored: Stored, model: Model, corrections: Corrections, proven: Li
         ],
     )
     groups = [group for group in free.divided(lambda layer: layer.signature).values() if not _are_tensors(group)]
-    by_layers = pairs.pair_up(groups, Vocabulary(layers, model.layers), model.forward)
+    by_layers = forced.pair_up(groups, Vocabulary(layers, model.layers), model.forward)
     unresolved = {
         layer for group in (*by_layers.ambiguous, *by_layers.contradictory) for side in group for layer in side
     }
@@ -69,7 +69,7 @@ def automatic(stored: Stored, model: Model, corrections: Corrections, proven: Li
         stored=[each for layer in layers if layer not in taken for each in _tensors_of(layer, settled_keys)],
         in_model=[each for layer in model.layers if layer not in taken for each in _tensors_of(layer, settled_names)],
     )
-    by_tensors = pairs.pair_up(_tensor_rivals(remaining), Vocabulary(*remaining), model.forward)
+    by_tensors = forced.pair_up(_tensor_rivals(remaining), Vocabulary(*remaining), model.forward)
 
     own = _connect(known | by_layers.partners | by_tensors.partners, stored, model, open_entries)
     evidence = {
@@ -80,16 +80,16 @@ def automatic(stored: Stored, model: Model, corrections: Corrections, proven: Li
     contradictory = by_layers.contradictory + by_tensors.contradictory
     ambiguous = by_layers.ambiguous + by_tensors.ambiguous
     assumed = by_layers.by_assumed_order + by_tensors.by_assumed_order
-    made.refusals += map(problems.contradiction, contradictory)
-    made.refusals += [problems.ambiguity(rivals, model) for rivals in ambiguous]
+    made.refusals += map(refusals.contradiction, contradictory)
+    made.refusals += [refusals.ambiguity(rivals, model) for rivals in ambiguous]
     if assumed:
-        made.open_points.append(OpenPoint(Word.ORDER, problems.assumed_order(assumed, model)))
+        made.open_points.append(OpenPoint(Word.ORDER, refusals.assumed_order(assumed, model)))
     unresolved.update(layer for group in (*ambiguous, *contradictory) for side in group for layer in side)
     explained = {name for layer in (*unresolved, *made.refused) for name in layer.tensor_names()}
     left_over = _left_over(Rivals(list(layers), model.layers), made, corrections, explained | set(stored.optional))
     _link_by_given_layouts(left_over, made, stored, model, corrections)
     if left_over.stored or left_over.in_model:
-        made.refusals.append(problems.left_over(left_over))
+        made.refusals.append(refusals.left_over(left_over))
     return _finished(made, stored, model, corrections)._replace(undecided=[*assumed, *ambiguous, *contradictory])
 
 

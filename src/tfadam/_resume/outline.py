@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._graph import Evaluation, Graph, Node, UnreadableError
-from tfadam._resume import architecture, stored
+from tfadam._resume import architecture, stored_layers
 from tfadam._resume.proof import probes
 from tfadam._resume.proof.sides import StoredSide
 from tfadam.checkpoint._optimizers.inventory import Penalty
@@ -48,7 +48,7 @@ def of(contents: Contents) -> Outline:
 def _shapes(graph: Graph, contents: Contents) -> dict[Node, tuple[int | None, ...]]:
     """Runs the graph on ones. An axis that the input leaves open gets a made-up length."""
     sizes = {key: tensor.shape for key, tensor in contents.source.tensors.items()}
-    examples = probes.made_up_examples(StoredSide(graph, stored.layers_in(contents), sizes), may_move_axes=False)
+    examples = probes.made_up_examples(StoredSide(graph, stored_layers.layers_in(contents), sizes), may_move_axes=False)
     fed = dict(zip(graph.inputs, examples[0])) if examples else {}
     evaluation = Evaluation(graph, fed, lambda key: np.zeros(sizes[key], np.float32))
     for node in graph.outputs:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tfadam._messages import listed
 from tfadam._resume.corrections import Corrections
 from tfadam._resume.layers import Layer, Model
-from tfadam._resume.words import Vocabulary
+from tfadam._resume.vocabulary import Vocabulary
 from tfadam.checkpoint._read import Contents, StoredAdam
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tfadam._graph import UnreadableError
-from tfadam._resume import architecture, keras_graph, match, owner, problems, stored
+from tfadam._resume import architecture, keras_places, match, owner, refusals, stored_layers
 from tfadam._resume import corrections as given
 from tfadam._resume.corrections import Corrections, Layouts, Names
 from tfadam._resume.expected import Expectation
@@ -14,7 +14,7 @@ from tfadam._resume.match import Match, Stored
 from tfadam._resume.open_points import Word
 from tfadam._resume.proof import Proof, Question, prove
 from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.checkpoint._stored import Tensors
+from tfadam.checkpoint._tensors import Tensors
 
 
 class Help(NamedTuple):
@@ -34,16 +34,16 @@ class Resolved(NamedTuple):
 
 def offered_by(contents: Contents) -> Stored:
     return Stored(
-        layers=stored.layers_in(contents),
+        layers=stored_layers.layers_in(contents),
         shapes={key: tensor.shape for key, tensor in contents.source.tensors.items()},
-        may_flatten_channels_first=keras_graph.may_flatten_channels_first(contents.source.config),
+        may_flatten_channels_first=keras_places.may_flatten_channels_first(contents.source.config),
         partitioned=contents.findings.partitioned,
     )
 
 
 def misfit_error(contents: Contents, found: Sequence[str]) -> ValueError:
     heading = f"{contents.source.path} does not fit the model. Nothing was changed."
-    return ValueError("\n".join([heading, *problems.on_one_screen(found)]))
+    return ValueError("\n".join([heading, *refusals.on_one_screen(found)]))
 
 
 def resolve(contents: Contents, chosen: StoredAdam | None, model: Model, help_: Help) -> Resolved:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfadam._messages import listed
-from tfadam._resume import stored, variables
+from tfadam._resume import stored_layers, variables
 from tfadam._resume.layers import Model
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
@@ -41,7 +41,7 @@ class _Placer:
         for link in found.links:
             self._links[link.key].append(link)
         self._keys: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
-        for variable in stored.variables_in(contents):
+        for variable in stored_layers.variables_in(contents):
             self._keys[variable.place.graph_name, variables.role_of(variable)].append(variable.name)
 
     def links_of(self, attached: Penalty | Constraint) -> list[Link] | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
-from tfadam._resume import clipping, exclusions, open_points, pairing, penalties, table, training
+from tfadam._resume import clipping, exclusions, open_points, pairing, penalties, report, training
 from tfadam._resume import settings as run_settings
 from tfadam._resume.clipping import Share
 from tfadam._resume.corrections import Layouts, Names
@@ -16,14 +16,14 @@ from tfadam._resume.layers import STATISTICS, Model
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import Accept, OpenPoint, Word
+from tfadam._resume.report import Table
 from tfadam._resume.settings import EXCLUSIONS
-from tfadam._resume.table import Table
 from tfadam._settings import Settings
 from tfadam._state import AdamState, Array
-from tfadam.checkpoint import _read, _stored
+from tfadam.checkpoint import _read, _tensors
 from tfadam.checkpoint._optimizers.inventory import Found
 from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam
-from tfadam.checkpoint._stored import Tensors
+from tfadam.checkpoint._tensors import Tensors
 
 Path: TypeAlias = str | os.PathLike[str] | Checkpoint | StoredAdam
 
@@ -56,7 +56,7 @@ class Run(NamedTuple):
 
     def trained_links(self) -> dict[str, list[Link]]:
         """Returns, by name in the model, the links whose stored tensor has moments."""
-        return table.by_name([link for link in self.match.links if self.state and link.key in self.state.m])
+        return report.by_name([link for link in self.match.links if self.state and link.key in self.state.m])
 
     def clipnorm_shares(self) -> dict[str, list[Share]]:
         return clipping.shares(self.match.links) if self.settings.get("clipnorm") is not None else {}
@@ -170,7 +170,7 @@ def untrained(contents: Contents, found: Match, state: StoredAdam | None) -> set
     if state is None or not state.m:
         return frozen | found.flagged_frozen
     trained = state.m.keys() | training.trained_otherwise(contents, found).keys()
-    for name, links in table.by_name(found.links).items():
+    for name, links in report.by_name(found.links).items():
         are_trained = {link.key in trained for link in links}
         if len(are_trained) > 1 or len({link.key in state.m for link in links}) > 1:
             problem = f"only some of {listed(link.key for link in links)} were trained, but {name!r} holds them all"
@@ -200,7 +200,7 @@ def verify(contents: Contents, found: Match, state: AdamState | None) -> None:
     keys = dict.fromkeys(link.key for link in found.links)
     tensors = {key: [contents.source.tensors[key]] for key in keys}
     for moments in _state.slots_of(state).values() if state else ():
-        described = _stored.describe(moments)
+        described = _tensors.describe(moments)
         for key in keys.keys() & described.keys():
             tensors[key].append(described[key])
     for key, (weight, *its_moments) in tensors.items():

@@ -18,7 +18,7 @@ from tfadam.checkpoint._optimizers.classes import Rule
 from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._optimizers.keras import optimizer_config
 from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 EXCLUSIONS = "exclude_from_weight_decay"
 _OTHER_SPELLINGS = {

@@ -19,7 +19,7 @@ from tfadam.checkpoint import _optimizers
 from tfadam.checkpoint._formats import bundle, locate
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, Topic
-from tfadam.checkpoint._stored import Stored, Tensors
+from tfadam.checkpoint._tensors import Stored, Tensors
 
 
 class Origin(NamedTuple):

@@ -11,12 +11,12 @@ import numpy.typing as npt
 from tfadam import _state
 from tfadam._settings import as_tensorflow_reads
 from tfadam._state import AdamState
-from tfadam.checkpoint import _destination, _formats, _output, _stored
+from tfadam.checkpoint import _destination, _formats, _output, _tensors
 from tfadam.checkpoint._formats import bundle
 from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._formats.source import Draft, Naming
 from tfadam.checkpoint._read import Origin, StoredAdam, origin_of
-from tfadam.checkpoint._stored import Stored, Tensors
+from tfadam.checkpoint._tensors import Stored, Tensors
 
 
 def write(
@@ -45,7 +45,7 @@ def write(
         raise ValueError(f"like has {len(likes)} optimizers for {len(states)} states. Give one for each.")
     if not_text := [name for name in weights if not isinstance(name, str)]:
         raise TypeError(f"the weights are keyed by {not_text[0]!r}, but names must be str.")
-    tensors = _stored.describe(weights)
+    tensors = _tensors.describe(weights)
     origins = [origin_of(each) for each in likes or states]
     object_graph = _object_graph(weights, tensors, origins)
 
@@ -74,7 +74,7 @@ def _object_graph(
     weights: Mapping[str, npt.ArrayLike], tensors: dict[str, Stored], origins: Sequence[Origin | None]
 ) -> Stored | None:
     """Without its graph, `tf.train.Checkpoint` would restore nothing, and say nothing."""
-    candidates = [tensors.get(bundle.OBJECT_GRAPH), _stored.object_graph_of(weights)]
+    candidates = [tensors.get(bundle.OBJECT_GRAPH), _tensors.object_graph_of(weights)]
     candidates += [origin.source.tensors.get(bundle.OBJECT_GRAPH) for origin in origins if origin]
     graph = next((each for each in candidates if each is not None), None)
     if graph is None and not isinstance(weights, Tensors) and any(key.endswith(VARIABLE_SUFFIX) for key in tensors):
@@ -102,7 +102,7 @@ def add_under_default_names(tensors: dict[str, Stored], state: AdamState) -> Non
         for moment in moments.values():
             tensors[unused(f"{variable}/Adam", tensors)] = moment
     for name, power in zip(("beta1_power", "beta2_power"), _powers(state)):
-        tensors[unused(name, tensors)] = _stored.in_memory(power)
+        tensors[unused(name, tensors)] = _tensors.in_memory(power)
 
 
 def add_under_stored_names(tensors: dict[str, Stored], state: AdamState, origin: Origin) -> None:
@@ -126,15 +126,15 @@ def add_under_stored_names(tensors: dict[str, Stored], state: AdamState, origin:
             tensors[key] = source.tensors[key]
     if found.powers:
         for key, power in zip(found.powers, _powers(state)):
-            tensors[key] = _stored.cast(_stored.in_memory(power), source.tensors[key].dtype)
+            tensors[key] = _tensors.cast(_tensors.in_memory(power), source.tensors[key].dtype)
     if found.counter:
         if state.step is None:
             raise ValueError(f"{found.name!r} needs the count. Set state.step to the number of steps taken.")
-        tensors[found.counter] = _stored.in_memory(np.array(state.step, source.tensors[found.counter].dtype))
+        tensors[found.counter] = _tensors.in_memory(np.array(state.step, source.tensors[found.counter].dtype))
 
 
 def _moments_by_variable(weights: Mapping[str, Stored], state: AdamState) -> dict[str, dict[str, Stored]]:
-    slots = {slot: _stored.describe(moments) for slot, moments in _state.slots_of(state).items()}
+    slots = {slot: _tensors.describe(moments) for slot, moments in _state.slots_of(state).items()}
     by_variable = {}
     for variable in dict.fromkeys(itertools.chain(*slots.values())):
         holders = {"the weights": weights} | {f"state.{slot}": moments for slot, moments in slots.items()}
@@ -144,7 +144,7 @@ def _moments_by_variable(weights: Mapping[str, Stored], state: AdamState) -> dic
                 f"{variable!r} has shape {', '.join(f'{shape} in {name}' for name, shape in shapes.items())}. "
                 "Key them all by TensorFlow's names, in TensorFlow's layout."
             )
-        by_variable[variable] = {slot: _stored.cast(slots[slot][variable], weights[variable].dtype) for slot in slots}
+        by_variable[variable] = {slot: _tensors.cast(slots[slot][variable], weights[variable].dtype) for slot in slots}
     return by_variable
 
 

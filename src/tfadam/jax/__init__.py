@@ -7,10 +7,10 @@ from tfadam.jax._optimizer import adam, adamw
 from tfadam.jax._state import State
 
 if _typing.TYPE_CHECKING:
-    from tfadam.jax._nnx import resume_nnx as resume_nnx
-    from tfadam.jax._resume import match, resume
+    from tfadam.jax._resume.nnx import resume_nnx as resume_nnx
+    from tfadam.jax._resume.resume import match, resume
 else:
-    __getattr__ = _lazy.getter(__name__, match="_resume", resume="_resume", resume_nnx="_nnx")
+    __getattr__ = _lazy.getter(__name__, match="_resume.resume", resume="_resume.resume", resume_nnx="_resume.nnx")
 
 # `resume_nnx` is left out, so that a star import needs no flax.
 __all__ = ["State", "adam", "adamw", "match", "resume"]

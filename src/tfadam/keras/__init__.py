@@ -14,8 +14,8 @@ from tfadam import _lazy
 from tfadam.keras._optimizer import Adam, AdamW
 
 if _typing.TYPE_CHECKING:
-    from tfadam.keras._resume import match, resume
+    from tfadam.keras._resume.resume import match, resume
 else:
-    __getattr__ = _lazy.getter(__name__, match="_resume", resume="_resume")
+    __getattr__ = _lazy.getter(__name__, match="_resume.resume", resume="_resume.resume")
 
 __all__ = ["Adam", "AdamW", "match", "resume"]

@@ -8,10 +8,12 @@ from tfadam.torch._optimizer import Adam, AdamW
 from tfadam.torch._scheduler import scheduler
 
 if _typing.TYPE_CHECKING:
-    from tfadam.torch._restore import restore
-    from tfadam.torch._resume import match, resume
-    from tfadam.torch._save import save
+    from tfadam.torch._resume.restore import restore
+    from tfadam.torch._resume.resume import match, resume
+    from tfadam.torch._resume.save import save
 else:
-    __getattr__ = _lazy.getter(__name__, match="_resume", restore="_restore", resume="_resume", save="_save")
+    __getattr__ = _lazy.getter(
+        __name__, match="_resume.resume", restore="_resume.restore", resume="_resume.resume", save="_resume.save"
+    )
 
 __all__ = ["Adam", "AdamW", "hand_over", "match", "restore", "resume", "save", "scheduler"]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 
-from tfadam._graph.operations.table import OPERATIONS, checked, operation
+from tfadam._graph.operations.registry import OPERATIONS, checked, operation
 from tfadam._state import Array
 
 

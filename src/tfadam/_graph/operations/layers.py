@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tfadam._graph.operations.arithmetic import softmax
-from tfadam._graph.operations.table import checked, operation
+from tfadam._graph.operations.registry import checked, operation
 from tfadam._state import Array
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._graph.operations.layers import dense
-from tfadam._graph.operations.table import OPERATIONS, operation
+from tfadam._graph.operations.registry import OPERATIONS, operation
 from tfadam._state import Array
 
 

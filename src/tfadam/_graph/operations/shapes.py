@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tfadam._graph.operations.table import checked, operation
+from tfadam._graph.operations.registry import checked, operation
 from tfadam._state import Array
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from tfadam._graph.operations.layers import with_bias
+from tfadam._graph.operations.registry import checked, operation
 from tfadam._graph.operations.shapes import pad
-from tfadam._graph.operations.table import checked, operation
 from tfadam._state import Array
 
 Padding: TypeAlias = str | Sequence[tuple[int, int]]

@@ -6,8 +6,8 @@ import numpy as np
 
 from tfadam._graph import Node, inputs_first, padding_of
 from tfadam._messages import listed
+from tfadam._resume.forward_pass import Value
 from tfadam._resume.layers import Layer
-from tfadam._resume.port import Value
 from tfadam._resume.proof import agreement, endings
 from tfadam._resume.proof.proposals import Proposal
 from tfadam._resume.proof.sides import KeySet, is_within

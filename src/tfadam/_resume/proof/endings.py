@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._graph import OPERATIONS, Node, inputs_first
-from tfadam._resume.port import Value
+from tfadam._resume.forward_pass import Value
 from tfadam._resume.proof import agreement
 from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.sides import KeySet, StoredSide, is_within, union

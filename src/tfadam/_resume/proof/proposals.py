@@ -18,7 +18,7 @@ from tfadam._resume.layouts import AS_IS, Layout
 from tfadam._resume.links import Link, Links
 from tfadam._resume.proof.agreement import squeezed
 from tfadam._resume.proof.sides import KeySet, ModelSide, StoredSide, is_within
-from tfadam._resume.words import Vocabulary
+from tfadam._resume.vocabulary import Vocabulary
 from tfadam._state import Shape
 
 _LEADING_ROLES = ("kernel", "embeddings", "moving_variance", "gamma", "beta", LOOSE)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from tfadam._graph import inputs_first
 from tfadam._messages import listed
+from tfadam._resume.forward_pass import ForwardPass
 from tfadam._resume.layers import Kind, Layer
 from tfadam._resume.links import Evidence, Links
 from tfadam._resume.open_points import OpenPoint, Word
-from tfadam._resume.port import ForwardPass
 from tfadam._resume.proof import unknowns
 from tfadam._resume.proof.attempts import Attempt
 from tfadam._resume.proof.search import Choice

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from tfadam._graph import Node, inputs_first
+from tfadam._resume.forward_pass import Value
 from tfadam._resume.links import Links
 from tfadam._resume.open_points import OpenPoint, Word
-from tfadam._resume.port import Value
 from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.attempts import Attempt, Searcher
 from tfadam._resume.proof.search import Rules

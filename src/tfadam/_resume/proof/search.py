@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tfadam._graph import Node
+from tfadam._resume.forward_pass import Value
 from tfadam._resume.layers import Kind, Layer
 from tfadam._resume.links import Links
-from tfadam._resume.port import Value
 from tfadam._resume.proof import diagnosis, endings, unknowns
 from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.endings import Ending

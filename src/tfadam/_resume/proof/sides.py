@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from tfadam._graph import Graph, Node
+from tfadam._resume.forward_pass import ForwardPass, Value
 from tfadam._resume.layers import Layer
-from tfadam._resume.port import ForwardPass, Value
 from tfadam._resume.proof.agreement import squeezed
 from tfadam._state import Shape
 

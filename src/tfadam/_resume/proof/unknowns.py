@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tfadam._graph import Node, inputs_first
-from tfadam._resume.port import Value
+from tfadam._resume.forward_pass import Value
 from tfadam._resume.proof import agreement
 from tfadam._resume.proof.sides import KeySet, StoredSide
 from tfadam._resume.proof.walk import Adoption, Stage, Walk

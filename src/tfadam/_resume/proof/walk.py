@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfadam._graph import Evaluation, Node, inputs_first
+from tfadam._resume.forward_pass import Value
 from tfadam._resume.links import Link, Links
-from tfadam._resume.port import Value
 from tfadam._resume.proof import agreement
 from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.probes import Feed

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tfadam.checkpoint import _destination, _stored, _write
-from tfadam.checkpoint._edits import plan, strip
-from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint import _destination, _tensors, _write
+from tfadam.checkpoint._edits import edited, strip
+from tfadam.checkpoint._edits.edited import Plan
 from tfadam.checkpoint._formats.source import Naming
 from tfadam.checkpoint._read import Contents
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 
 def convert(contents: Contents, destination: Path, keep_state: bool | None, ema: bool = False) -> Plan:
@@ -18,7 +18,7 @@ def convert(contents: Contents, destination: Path, keep_state: bool | None, ema:
     averages = _averages(contents)
     weights = contents.weights | averages
     note = f"{len(averages)} weights were replaced by their moving averages."
-    to_safetensors = plan.asks_for_safetensors(destination)
+    to_safetensors = edited.asks_for_safetensors(destination)
     to_same_keras_file = bool(source.hdf5_files) and _destination.ending_of(destination) not in (
         "",
         ".ckpt",
@@ -27,9 +27,9 @@ def convert(contents: Contents, destination: Path, keep_state: bool | None, ema:
     if to_same_keras_file and keep_state:
         raise ValueError("a Keras file with the averages for weights holds no state. Leave --state out.")
     if to_same_keras_file or (source.naming is Naming.OBJECT_GRAPH and not (to_safetensors or keep_state)):
-        return plan.weights_in_the_same_kind(contents, weights).noting(note)
+        return edited.weights_in_the_same_kind(contents, weights).noting(note)
     if source.naming is Naming.OBJECT_GRAPH and not to_safetensors:
-        return plan.as_bundle(source.tensors | averages).noting(note)
+        return edited.as_bundle(source.tensors | averages).noting(note)
     if to_safetensors and not keep_state:
         shadows = contents.findings.variable_of
         weights = {key: stored for key, stored in weights.items() if key not in shadows}
@@ -47,7 +47,7 @@ def _averages(contents: Contents) -> dict[str, Stored]:
     if any(state.step == 0 for state in contents.optimizers) and not findings.name_based:
         raise ValueError(f"{source.path} was saved before the first step, so its moving averages are still empty.")
     return {
-        variable: _stored.cast(source.tensors[key], source.tensors[variable].dtype)
+        variable: _tensors.cast(source.tensors[key], source.tensors[variable].dtype)
         for variable, key in averages.items()
     }
 
@@ -56,15 +56,15 @@ def _convert(contents: Contents, destination: Path, keep_state: bool | None, is_
     findings, weights = contents.findings, contents.weights
     everything = weights | {key: contents.source.tensors[key] for key in findings.state}
     dropped = [] if is_averaged else strip.note_on_dropped_averages(contents)
-    if plan.asks_for_safetensors(destination):
+    if edited.asks_for_safetensors(destination):
         if keep_state:
-            return plan.as_safetensors(everything, findings)
-        return plan.as_safetensors(weights, plan.without_state(findings, weights)).noting(*dropped)
+            return edited.as_safetensors(everything, findings)
+        return edited.as_safetensors(weights, edited.without_state(findings, weights)).noting(*dropped)
     meta = contents.source.meta_file if findings.name_based else None
     if keep_state is False:
-        return plan.as_bundle(weights, meta).noting(*dropped)
+        return edited.as_bundle(weights, meta).noting(*dropped)
     if findings.name_based:
-        return plan.as_bundle(everything, meta)
+        return edited.as_bundle(everything, meta)
     return _with_tensorflow_1_names(contents).noting(*dropped)
 
 
@@ -92,4 +92,4 @@ def _with_tensorflow_1_names(contents: Contents) -> Plan:
         _write.add_under_default_names(tensors, state)
     if contents.optimizers:
         notes.append("A bundle keeps no settings and no schedule. NAME.safetensors with --state keeps them.")
-    return plan.as_bundle(tensors).noting(*notes)
+    return edited.as_bundle(tensors).noting(*notes)

@@ -9,7 +9,7 @@ import numpy as np
 from tfadam._state import Array
 from tfadam._ulp import ulps
 from tfadam.checkpoint._formats.source import Progress
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 _BLOCK = 1 << 16
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from tfadam._messages import listed
-from tfadam.checkpoint._edits import plan
-from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint._edits import edited
+from tfadam.checkpoint._edits.edited import Plan
 from tfadam.checkpoint._formats import bundle
 from tfadam.checkpoint._formats.object_graph import SLOT_MARK, VARIABLE_SUFFIX
 from tfadam.checkpoint._formats.source import Naming
@@ -82,8 +82,8 @@ def _check_distinct(contents: Contents, changes: dict[str, str]) -> None:
 def rename(contents: Contents, destination: Path, changes: dict[str, str]) -> Plan:
     source = contents.source
     tensors = {changes.get(key, key): stored for key, stored in source.tensors.items()}
-    if plan.asks_for_safetensors(destination):
-        return plan.as_safetensors(tensors, _renamed_findings(contents.findings, changes))
+    if edited.asks_for_safetensors(destination):
+        return edited.as_safetensors(tensors, _renamed_findings(contents.findings, changes))
     if source.naming is Naming.OBJECT_GRAPH:
         tensors[bundle.OBJECT_GRAPH] = object_based.graph_of(source).renamed(changes)
     elif not contents.findings.name_based:
@@ -91,7 +91,7 @@ def rename(contents: Contents, destination: Path, changes: dict[str, str]) -> Pl
             f"Keras finds the weights of {source.path} by their place in the model, so they cannot take other names. "
             "Give NAME.safetensors as the destination."
         )
-    return plan.as_bundle(tensors)
+    return edited.as_bundle(tensors)
 
 
 def _renamed_findings(original: Findings, changes: dict[str, str]) -> Findings:

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from tfadam._messages import listed
-from tfadam.checkpoint import _stored, _write
-from tfadam.checkpoint._edits import plan
-from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint import _tensors, _write
+from tfadam.checkpoint._edits import edited
+from tfadam.checkpoint._edits.edited import Plan
 from tfadam.checkpoint._formats.source import Naming
 from tfadam.checkpoint._optimizers import name_based
 from tfadam.checkpoint._optimizers.inventory import Hints
 from tfadam.checkpoint._read import Contents
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 _DEFAULT_BETAS = {"beta1": 0.9, "beta2": 0.999}
 _NEVER_TRAINED = ("moving_mean", "moving_variance", "ExponentialMovingAverage")
@@ -44,7 +44,7 @@ def reset(
     tensors = dict(source.tensors)
     chosen = _chosen(contents, patterns)
     for key in _slots_to_clear(contents, set(chosen) if patterns else None):
-        tensors[key] = _stored.zeros_like(tensors[key])
+        tensors[key] = _tensors.zeros_like(tensors[key])
 
     creates_slots = bool(patterns) or not findings.optimizers
     without_slots = [name for name in chosen if not any(name in found.slots for found in findings.optimizers)]
@@ -56,14 +56,14 @@ def reset(
     if creates_slots:
         for variable in dict.fromkeys(without_slots):
             for _slot in ("m", "v"):
-                tensors[_write.unused(f"{scope}{variable}/Adam", tensors)] = _stored.zeros_like(tensors[variable])
+                tensors[_write.unused(f"{scope}{variable}/Adam", tensors)] = _tensors.zeros_like(tensors[variable])
     notes = _restart_clocks(contents, tensors, betas, scope, has_new_slots=creates_slots and bool(without_slots))
     notes += _set_global_step(contents, tensors, global_step)
 
-    if plan.asks_for_safetensors(destination):
-        edited = dataclasses.replace(source, tensors=tensors, naming=Naming.SAVER)
-        return plan.as_safetensors(tensors, name_based.find(edited, Hints())).noting(*notes)
-    return plan.as_bundle(tensors).noting(*notes)
+    if edited.asks_for_safetensors(destination):
+        as_written = dataclasses.replace(source, tensors=tensors, naming=Naming.SAVER)
+        return edited.as_safetensors(tensors, name_based.find(as_written, Hints())).noting(*notes)
+    return edited.as_bundle(tensors).noting(*notes)
 
 
 def _check_can_restart(contents: Contents, betas: Sequence[float] | None, global_step: int | None) -> None:
@@ -113,7 +113,7 @@ def _restart_clocks(
     optimizers = contents.findings.optimizers
     for found in optimizers:
         if found.counter and not _GLOBAL_STEP.fullmatch(found.counter):
-            tensors[found.counter] = _stored.zeros_like(tensors[found.counter])
+            tensors[found.counter] = _tensors.zeros_like(tensors[found.counter])
     settings_by_powers = {tuple(found.powers): found.settings for found in optimizers if found.powers}
     needs_powers = has_new_slots or any(found.settings["variant"] == "tf1" for found in optimizers)
     if needs_powers and not settings_by_powers:
@@ -124,7 +124,7 @@ def _restart_clocks(
         if not betas and "beta2" not in settings:
             notes.append(f"Assumed betas 0.9 and 0.999 for {keys[0]!r}; --betas sets others.")
         for key, beta in zip(keys, betas or [settings.get(name, default) for name, default in _DEFAULT_BETAS.items()]):
-            tensors[key] = _stored.in_memory(np.array(beta, tensors[key].dtype if key in tensors else np.float32))
+            tensors[key] = _tensors.in_memory(np.array(beta, tensors[key].dtype if key in tensors else np.float32))
     return notes
 
 
@@ -141,5 +141,5 @@ def _set_global_step(contents: Contents, tensors: dict[str, Stored], value: int 
     if not 0 <= value <= largest:
         raise ValueError(f"--global-step is {value}, but must be from 0 to {largest} for a counter of dtype {dtype}.")
     was_stored = key in tensors
-    tensors[key] = _stored.in_memory(np.array(value, dtype))
+    tensors[key] = _tensors.in_memory(np.array(value, dtype))
     return [f"{key} is now {value}." if was_stored else f"There was no global_step, so one was added, at {value}."]

@@ -1,7 +1,7 @@
 """`tfadam strip`: only the weights, in the same kind of checkpoint."""
 
-from tfadam.checkpoint._edits import plan
-from tfadam.checkpoint._edits.plan import Plan
+from tfadam.checkpoint._edits import edited
+from tfadam.checkpoint._edits.edited import Plan
 from tfadam.checkpoint._formats import bundle
 from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._read import Contents
@@ -14,7 +14,7 @@ def strip(contents: Contents) -> Plan:
             f"{saved_model.parent} is a SavedModel, whose graph restores every variable, so it cannot be "
             "stripped. Use `tfadam convert` to extract the weights."
         )
-    return plan.weights_in_the_same_kind(contents, contents.weights).noting(*note_on_dropped_averages(contents))
+    return edited.weights_in_the_same_kind(contents, contents.weights).noting(*note_on_dropped_averages(contents))
 
 
 def note_on_dropped_averages(contents: Contents) -> list[str]:

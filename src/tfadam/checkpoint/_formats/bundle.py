@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._state import Array
-from tfadam.checkpoint import _stored
+from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged
-from tfadam.checkpoint._formats import keras_metadata, protos, slices, streams, table
+from tfadam.checkpoint._formats import keras_metadata, protos, slices, sorted_table, streams
 from tfadam.checkpoint._formats.protos import Message
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
 from tfadam.checkpoint._formats.streams import Appender, crc32c
-from tfadam.checkpoint._stored import Stored, Stream
+from tfadam.checkpoint._tensors import Stored, Stream
 
 NAME_BASED = "name-based bundle"
 OBJECT_BASED = "object-based bundle"
@@ -59,7 +59,7 @@ def saved_model_of(prefix: Path) -> Path | None:
 
 
 def read(index: Path) -> Source:
-    records = dict(table.Table(index))
+    records = dict(sorted_table.Table(index))
     if _HEADER_KEY not in records:
         raise damaged(index, "it has no header")
     header = protos.parse("BundleHeader", records.pop(_HEADER_KEY), index)
@@ -109,14 +109,14 @@ def _whole(index: Path, shard: Path, key: bytes, entry: Message) -> Stored:
     shape = protos.shape(entry.shape, index)
     dtype = protos.DTYPES.get(entry.dtype, "opaque")
     has_own_checksum = dtype == "string" or entry.dtype == protos.VARIANT_DTYPE  # not that of their bytes
-    crc = None if has_own_checksum else table.unmasked(entry.crc)
+    crc = None if has_own_checksum else sorted_table.unmasked(entry.crc)
     data = streams.file_range(shard, name, entry.offset, entry.size, crc)
     if dtype == "string":
         stored = Stored(dtype, shape, entry.size, load=lambda: _read_strings(shard, name, entry, data))
     elif dtype == "opaque":
-        stored = Stored(dtype, shape, entry.size, load=_stored.streamed("uint8", (entry.size,), data).load)
+        stored = Stored(dtype, shape, entry.size, load=_tensors.streamed("uint8", (entry.size,), data).load)
     else:
-        stored = _stored.streamed(dtype, shape, data, crc)
+        stored = _tensors.streamed(dtype, shape, data, crc)
         if stored.nbytes != entry.size:
             raise damaged(index, f"{name!r} is {dtype}{list(shape)}, but has {entry.size} bytes")
     return dataclasses.replace(stored, records=[Record(key, entry, data)])
@@ -167,7 +167,7 @@ def _read_strings(path: Path, name: str, entry: Message, data: Stream) -> Array:
     content = b"".join(map(bytes, data()))
     stream = io.BytesIO(content)
     shape = protos.shape(entry.shape, path)
-    lengths = [table.read_varint(stream, path) for _ in range(math.prod(shape))]
+    lengths = [sorted_table.read_varint(stream, path) for _ in range(math.prod(shape))]
     stream.seek(4, io.SEEK_CUR)  # the checksum of the lengths
     strings = [stream.read(min(length, len(content))) for length in lengths]
     if _encode_strings(strings) != (content, entry.crc):
@@ -179,8 +179,8 @@ def _encode_strings(strings: list[bytes]) -> tuple[bytes, int]:
     """The bytes and the masked checksum, which takes each length as 32 bits and not as it is stored."""
     lengths = [len(string) for string in strings]
     lengths_crc = crc32c(struct.pack(f"<{len(lengths)}I", *lengths))
-    body = struct.pack("<I", table.masked(lengths_crc)) + b"".join(strings)
-    return table.varints(*lengths) + body, table.masked(crc32c(body, lengths_crc))
+    body = struct.pack("<I", sorted_table.masked(lengths_crc)) + b"".join(strings)
+    return sorted_table.varints(*lengths) + body, sorted_table.masked(crc32c(body, lengths_crc))
 
 
 def write(prefix: Path, draft: Draft, progress: Progress) -> None:
@@ -189,12 +189,14 @@ def write(prefix: Path, draft: Draft, progress: Progress) -> None:
         for name, stored in sorted(draft.tensors.items()):
             for record in _records(protos.encoded(name), stored):
                 index[record.key] = _append(data, record)
-    table.write(Path(f"{prefix}.index"), sorted(index.items()))
+    sorted_table.write(Path(f"{prefix}.index"), sorted(index.items()))
 
 
 def _records(key: bytes, stored: Stored) -> list[Record]:
-    if not 0 < len(key) <= table.LONGEST_KEY or b"\0" in key:
-        raise ValueError(f"{protos.text(key)!r} cannot name a tensor: use 1 to {table.LONGEST_KEY} bytes, and no NUL.")
+    if not 0 < len(key) <= sorted_table.LONGEST_KEY or b"\0" in key:
+        raise ValueError(
+            f"{protos.text(key)!r} cannot name a tensor: use 1 to {sorted_table.LONGEST_KEY} bytes, and no NUL."
+        )
     if not stored.records:
         return [_new_record(key, stored)]
     own, *of_slices = stored.records
@@ -210,7 +212,7 @@ def _new_record(key: bytes, stored: Stored) -> Record:
     entry = protos.new("BundleEntry", dtype=stored.quantized_code or _DTYPE_CODES[stored.dtype], shape=shape)
     if stored.dtype != "string":
         if stored.crc is not None:
-            entry.crc = table.masked(stored.crc)
+            entry.crc = sorted_table.masked(stored.crc)
         return Record(key, entry, stored.chunks)
     strings = [item.encode() if isinstance(item, str) else item for item in stored.load().ravel().tolist()]
     if not all(isinstance(item, bytes) for item in strings):
@@ -225,7 +227,7 @@ def _append(data: Appender, record: Record) -> bytes:
     if record.data:
         entry.shard = 0
         entry.offset = data.position
-        crc = data.append(record.data(), known_crc=table.unmasked(entry.crc) if entry.HasField("crc") else None)
+        crc = data.append(record.data(), known_crc=sorted_table.unmasked(entry.crc) if entry.HasField("crc") else None)
         entry.size = data.position - entry.offset
-        entry.crc = table.masked(crc)
+        entry.crc = sorted_table.masked(crc)
     return entry.SerializeToString()

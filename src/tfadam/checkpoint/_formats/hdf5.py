@@ -12,10 +12,10 @@ import numpy as np
 
 from tfadam._cuts import cuts
 from tfadam._state import Array
-from tfadam.checkpoint import _json, _stored
+from tfadam.checkpoint import _json, _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged, damaged_if
 from tfadam.checkpoint._formats.source import Draft, Progress
-from tfadam.checkpoint._stored import CHUNK_BYTES, Stored
+from tfadam.checkpoint._tensors import CHUNK_BYTES, Stored
 
 if TYPE_CHECKING:
     import h5py
@@ -104,8 +104,8 @@ def _tensor(file: File, key: str, dataset: "h5py.Dataset", file_size: int) -> St
 
 def _load(file: File, key: str, dtype: str) -> Array:
     with file.open() as opened, file.reading():
-        array = _stored.in_native_order(np.asarray(opened[key][()], opened[key].dtype))
-        return array.view(_stored.numpy_dtype(dtype)) if dtype == "bfloat16" else array
+        array = _tensors.in_native_order(np.asarray(opened[key][()], opened[key].dtype))
+        return array.view(_tensors.numpy_dtype(dtype)) if dtype == "bfloat16" else array
 
 
 def _stream(file: File, key: str) -> Iterator[Array]:
@@ -116,7 +116,7 @@ def _stream(file: File, key: str) -> Iterator[Array]:
             row_of_chunks = dataset.chunks[0] * math.prod(dataset.shape[1:])
             elements = row_of_chunks * max(elements // row_of_chunks, 1)
         for index in cuts(dataset.shape, elements):
-            yield _stored.as_bytes(_stored.in_native_order(dataset[index]))
+            yield _tensors.as_bytes(_tensors.in_native_order(dataset[index]))
 
 
 def write_copy(path: Path, originals: Sequence[File], draft: Draft, progress: Progress) -> None:

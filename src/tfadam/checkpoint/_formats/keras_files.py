@@ -14,7 +14,7 @@ from tfadam.checkpoint import _json
 from tfadam.checkpoint._errors import CheckpointError, check_expansion, damaged, damaged_if
 from tfadam.checkpoint._formats import hdf5
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
-from tfadam.checkpoint._stored import CHUNK_BYTES
+from tfadam.checkpoint._tensors import CHUNK_BYTES
 
 H5 = "Keras .h5"
 WEIGHTS_H5 = "Keras .weights.h5"

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfadam.checkpoint import _stored
+from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats import protos
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 SLOT_MARK = "/.OPTIMIZER_SLOT/"
@@ -128,4 +128,4 @@ def _replace(repeated_field: protos.Message, items: list[protos.Message]) -> Non
 
 
 def _serialized(proto: protos.Message) -> Stored:
-    return _stored.in_memory(np.array(proto.SerializeToString(), object))
+    return _tensors.in_memory(np.array(proto.SerializeToString(), object))

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfadam._state import Array, Shape
 from tfadam.checkpoint._errors import damaged, damaged_if
-from tfadam.checkpoint._stored import numpy_dtype
+from tfadam.checkpoint._tensors import numpy_dtype
 
 Message: TypeAlias = Any  # the classes are made at run time
 

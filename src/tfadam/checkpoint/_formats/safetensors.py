@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfadam._state import Shape
-from tfadam.checkpoint import _json, _stored
+from tfadam.checkpoint import _json, _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged, damaged_if
 from tfadam.checkpoint._formats import streams
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
@@ -49,13 +49,13 @@ def read(path: Path) -> Source:
     is_ours = _LAYOUT_ENTRY in metadata or _CHECKSUM_ENTRY in metadata
     layout = _layout(path, metadata, described) if is_ours else {}
 
-    sizes = {key: _stored.size_of(_DTYPES[each.code], each.shape) for key, each in described.items()}
+    sizes = {key: _tensors.size_of(_DTYPES[each.code], each.shape) for key, each in described.items()}
     offset = path.stat().st_size - sum(sizes.values())
     tensors = {}
     for key, each in described.items():
         crc = int(layout["crc32c"][key], 16) if is_ours else None
         data = streams.file_range(path, key, offset, sizes[key], crc)
-        tensors[key] = _stored.streamed(_DTYPES[each.code], each.shape, data, crc)
+        tensors[key] = _tensors.streamed(_DTYPES[each.code], each.shape, data, crc)
         offset += sizes[key]
     naming = Naming.LAYOUT if is_ours else Naming.SAVER
     return Source(FORMAT, naming, path, [path], dict(sorted(tensors.items())), layout=layout)
@@ -83,7 +83,7 @@ def write(path: Path, draft: Draft, progress: Progress) -> None:
         if key == "__metadata__" or key != key.encode(errors="replace").decode():
             raise ValueError(f"safetensors cannot hold a tensor named {key!r}. Convert to a bundle instead.")
     # Widest first, so that every tensor is aligned.
-    order = sorted(tensors, key=lambda key: (-_stored.numpy_dtype(tensors[key].dtype).itemsize, key))
+    order = sorted(tensors, key=lambda key: (-_tensors.numpy_dtype(tensors[key].dtype).itemsize, key))
     described = {key: _Described(DTYPE_CODES[tensors[key].dtype], tensors[key].shape) for key in order}
     crcs = dict.fromkeys(order, 0)
     with path.open("wb") as file:
@@ -103,7 +103,7 @@ def _header(draft: Draft, described: dict[str, _Described], crcs: dict[str, int]
     }
     offset = 0
     for key, each in described.items():
-        end = offset + _stored.size_of(_DTYPES[each.code], each.shape)
+        end = offset + _tensors.size_of(_DTYPES[each.code], each.shape)
         header[key] = {"dtype": each.code, "shape": each.shape, "data_offsets": (offset, end)}
         offset = end
     encoded = json.dumps(header, separators=(",", ":")).encode()

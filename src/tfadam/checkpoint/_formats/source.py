@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats.graph_def import GraphDef
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 if TYPE_CHECKING:
     from tfadam.checkpoint._formats import hdf5

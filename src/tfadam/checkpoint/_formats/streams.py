@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from tfadam.checkpoint._errors import damaged, damaged_if
 from tfadam.checkpoint._formats.source import Progress
-from tfadam.checkpoint._stored import CHUNK_BYTES, Chunk, Stream
+from tfadam.checkpoint._tensors import CHUNK_BYTES, Chunk, Stream
 
 _MOST_PENDING_WRITES = 4
 _LARGEST_PENDING_BYTES = 128 << 20

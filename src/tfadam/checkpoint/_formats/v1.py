@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tfadam._state import Array, Shape
-from tfadam.checkpoint import _stored
+from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, check_expansion, damaged
-from tfadam.checkpoint._formats import protos, slices, table
+from tfadam.checkpoint._formats import protos, slices, sorted_table
 from tfadam.checkpoint._formats.protos import Message
+from tfadam.checkpoint._formats.sorted_table import Table
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
-from tfadam.checkpoint._formats.table import Table
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 FORMAT = "V1 checkpoint"
 _HEADER_KEY = b""
@@ -24,8 +24,8 @@ _SHARD = re.compile(r"(?P<prefix>.*)-\d{5}-of-(?P<count>\d{5})")
 
 def is_table(path: Path) -> bool:
     with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - len(table.MAGIC), 0))
-        return file.read() == table.MAGIC
+        file.seek(max(path.stat().st_size - len(sorted_table.MAGIC), 0))
+        return file.read() == sorted_table.MAGIC
 
 
 def shards_at(prefix: Path) -> list[Path]:
@@ -88,7 +88,7 @@ def _tensor(shard: Table, described: Message, all_slices: list[slices.Slice]) ->
 
 
 def _size(dtype: str, shape: Shape) -> int:
-    return math.prod(shape) if dtype == "string" else _stored.size_of(dtype, shape)
+    return math.prod(shape) if dtype == "string" else _tensors.size_of(dtype, shape)
 
 
 def _load(shard: Table, key: bytes, dtype: str, shape: Shape) -> Array:
@@ -124,4 +124,4 @@ def write(path: Path, draft: Draft, progress: Progress) -> None:
             yield key, value
             progress(len(value))
 
-    table.write(path, records())
+    sorted_table.write(path, records())

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 _SLOT = re.compile(r"(?P<rest>.+)/(?P<family>[^/]+?)(?:_(?P<number>[1-9]\d{0,3}))?", re.DOTALL)
 _PART_NUMBER = re.compile(r"\d+$")

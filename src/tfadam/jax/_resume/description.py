@@ -13,9 +13,9 @@ from tfadam._resume.clipping import Share
 from tfadam._resume.layers import RECURRENT_KIND_BY_GATES, Host, Kind, Layer, Model, Part
 from tfadam._resume.order import Position
 from tfadam._resume.variables import Place, Variable
-from tfadam.jax import _tracing
+from tfadam.jax._resume import tracing
+from tfadam.jax._resume.tracing import Apply
 from tfadam.jax._state import Tree, leaves_by_name
-from tfadam.jax._tracing import Apply
 
 _COLLECTIONS = ("params", "batch_stats")
 _NNX_LEAVES = ("value", "raw_value")
@@ -58,8 +58,8 @@ def describe(params: Tree, apply: Apply | None, example: object) -> Model:
         shapes={name: jnp.shape(leaf) for name, leaf in leaves.items()},
         aliases={},
         host=_Jax(),
-        forward=_tracing.trace(apply, params, leaves, example) if apply and example is not None else None,
-        trace=functools.partial(_tracing.made_up_pass, apply, params, leaves) if apply and example is None else None,
+        forward=tracing.trace(apply, params, leaves, example) if apply and example is not None else None,
+        trace=functools.partial(tracing.made_up_pass, apply, params, leaves) if apply and example is None else None,
         how_to_run="Pass apply and example, so that the model can be run." if example is None else "",
     )
 

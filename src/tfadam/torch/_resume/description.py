@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from tfadam._backends.torch.tensors import is_distributed
+from tfadam._resume.forward_pass import ForwardPass
 from tfadam._resume.layers import ATTENTION_OUTPUT, Layer, Model
 from tfadam._resume.order import Chained
-from tfadam._resume.port import ForwardPass
 from tfadam._state import Array
-from tfadam.torch import _layers, _structure, _tracing, _unseen_features
-from tfadam.torch._features import FeatureOrders
-from tfadam.torch._host import Torch
-from tfadam.torch._tracing import Trace
+from tfadam.torch._resume import containers, module_layers, tracing, unseen_features
+from tfadam.torch._resume.features import FeatureOrders
+from tfadam.torch._resume.host import Torch
+from tfadam.torch._resume.tracing import Trace
 
 _USUAL_LENGTH_BY_RANK = {1: 1024, 2: 224, 3: 32}  # of each axis of an image
 _OUTPUT_PROJECTION = 3  # it runs after an attention's query, key and value
@@ -32,7 +32,7 @@ def tensors_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Each tensor under one name, and that name by every other. A head that is tied to an embedding takes its name."""
     named = [
         (".".join((*path, attribute)), tensor, isinstance(module, nn.Embedding))
-        for path, module, _ in _structure.modules_with_positions(model)
+        for path, module, _ in containers.modules_with_positions(model)
         for attribute, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     ]
     names: dict[int, str] = {}
@@ -56,17 +56,17 @@ def describe(model: nn.Module, example: Any = None, needs_whole_example: bool = 
     if any(map(nn.parameter.is_lazy, model.parameters())):
         if example is None:
             raise ValueError("the model has lazy modules that have not run yet. Pass example, or call the model once.")
-        _tracing.build_lazy_modules(_structure.unwrapped(model), example)
+        tracing.build_lazy_modules(containers.unwrapped(model), example)
     tensors, aliases = tensors_of(model)
     names = {id(tensor): name for name, tensor in tensors.items()}
-    model = _structure.unwrapped(model)
+    model = containers.unwrapped(model)
     weights = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     if example is None:
-        traced = Trace(None, {}, _unseen_features.feature_orders(model, names))
+        traced = Trace(None, {}, unseen_features.feature_orders(model, names))
         if not is_sharded:
             traced = _with_doubts_settled(traced, model, weights)
     else:
-        traced = (_tracing.trace if needs_whole_example else _tracing.trace_a_few_samples)(model, weights, example)
+        traced = (tracing.trace if needs_whole_example else tracing.trace_a_few_samples)(model, weights, example)
     layers = _layers_of(model, tensors, names, traced)
     in_eval = {names[id(norm.running_mean)] for norm in _norms_kept_in_eval(model)}
     for layer in layers:
@@ -100,7 +100,7 @@ def _with_doubts_settled(unseen: Trace, model: nn.Module, weights: Mapping[str, 
 
 def _usual_inputs(model: nn.Module) -> Iterator[Array]:
     """Yields an image for the model's first convolution, a bare signal, and a sequence of ids."""
-    for first in [module for module in model.modules() if isinstance(module, _structure.CONVOLUTIONS)][:1]:
+    for first in [module for module in model.modules() if isinstance(module, containers.CONVOLUTIONS)][:1]:
         rank = len(first.kernel_size)
         image = np.ones((2, first.in_channels, *[_USUAL_LENGTH_BY_RANK[rank]] * rank), np.float32)
         yield from (image, image[:, 0], np.ones((2, 16), np.int64))
@@ -120,7 +120,7 @@ def _made_up_trace(model: nn.Module, weights: Mapping[str, Tensor], arrays: list
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _tracing.trace(model, weights, example)
+            return tracing.trace(model, weights, example)
     except Exception:  # the model does not take such inputs, and may say so in any way
         return None
 
@@ -128,15 +128,15 @@ def _made_up_trace(model: nn.Module, weights: Mapping[str, Tensor], arrays: list
 def _layers_of(model: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[int, str], traced: Trace) -> list[Layer]:
     layers: list[Layer] = []
     placed: set[str] = set()
-    for path, module, position in _structure.modules_with_positions(model):
+    for path, module, position in containers.modules_with_positions(model):
         prefix = "".join(f"{name}." for name in path)
         held = {
             attribute: each
-            for attribute, each in _layers.held_by(module, names).items()
+            for attribute, each in module_layers.held_by(module, names).items()
             if each.name.startswith(prefix) and each.name not in placed
         }
-        found = _layers.layers_of(module, held, traced.feature_orders)
-        plain = _layers.layers_of(module, held, FeatureOrders())
+        found = module_layers.layers_of(module, held, traced.feature_orders)
+        plain = module_layers.layers_of(module, held, FeatureOrders())
         placed.update(name for layer in found.values() for name in (*layer.tensor_names(), layer.second_bias or ""))
         is_attention_output = path[-1:] == ("out_proj",) and bool(layers) and layers[-1].words == (*path[:-1], "value")
         for number, (part, layer) in enumerate(found.items()):
@@ -149,8 +149,8 @@ def _layers_of(model: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[i
         for attribute, each in held.items():
             if each.name not in placed and isinstance(tensors[each.name], nn.Parameter):
                 use = traced.uses.get(each.name)
-                layer = _layers.loose(each, module, use, traced.feature_orders)
-                layer.plain_parts = _layers.loose(each, module, use, FeatureOrders()).parts
+                layer = module_layers.loose(each, module, use, traced.feature_orders)
+                layer.plain_parts = module_layers.loose(each, module, use, FeatureOrders()).parts
                 _name(layer, (*path, attribute))
                 layer.position = (*position, attribute)
                 layers.append(layer)

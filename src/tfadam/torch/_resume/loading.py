@@ -8,21 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from tfadam._backends.torch import tensors
-from tfadam._resume import table
+from tfadam._resume import report
 from tfadam._resume.clipping import Share
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._state import Array
-from tfadam.torch import _groups, _moments, _structure
-from tfadam.torch._describe import Described
+from tfadam.torch import _groups, _moments
 from tfadam.torch._optimizer import Adam
+from tfadam.torch._resume import containers
+from tfadam.torch._resume.description import Described
 
 _latest_matches: weakref.WeakKeyDictionary[nn.Module, Match] = weakref.WeakKeyDictionary()
 
 
 def latest_match(model: nn.Module) -> Match | None:
     """How this model was last filled. `save` runs it backwards, and so needs no example or names again."""
-    return _latest_matches.get(_structure.unwrapped(model))
+    return _latest_matches.get(containers.unwrapped(model))
 
 
 def check_can_be_filled(targets: Mapping[str, Tensor], match: Match) -> None:
@@ -35,12 +36,12 @@ def check_can_be_filled(targets: Mapping[str, Tensor], match: Match) -> None:
 
 @torch.no_grad()
 def load_weights(model: nn.Module, targets: Mapping[str, Tensor], match: Match, weights: Mapping[str, Array]) -> None:
-    for name, links in table.by_name(match.links).items():
+    for name, links in report.by_name(match.links).items():
         _fill(targets[name], links, weights, are_weights=True)
     for constant in match.constants:
         target = targets[constant.name]
         target.copy_(tensors.placed_like(torch.from_numpy(constant.value), target))
-    _latest_matches[_structure.unwrapped(model)] = match
+    _latest_matches[containers.unwrapped(model)] = match
 
 
 def freeze(optimizer: Adam | None, frozen: Sequence[Tensor]) -> None:
@@ -87,10 +88,10 @@ def load_moments(
 
 def _fill(target: Tensor, links: Sequence[Link], stored: Mapping[str, Array], are_weights: bool) -> None:
     if tensors.is_distributed(target):
-        whole = _as_tensor(table.assembled(links, stored, tuple(target.shape), are_weights))
+        whole = _as_tensor(report.assembled(links, stored, tuple(target.shape), are_weights))
         target.copy_(tensors.placed_like(whole.contiguous(), target))
         return
-    for link, value in table.values(links, stored, are_weights):
+    for link, value in report.values(links, stored, are_weights):
         if link.where:
             where = tuple(index if isinstance(index, slice) else torch.from_numpy(index) for index in link.where)
             target[where] = _as_tensor(value).to(target.device, target.dtype)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from tfadam._graph import inputs_first
-from tfadam._resume.port import ForwardPass, Value
+from tfadam._resume.forward_pass import ForwardPass, Value
 from tfadam._state import Array
 from tfadam.keras._variables import dtype_of
 

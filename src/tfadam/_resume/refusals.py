@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from tfadam._resume.forced import Rivals
 from tfadam._resume.layers import Layer, Model
-from tfadam._resume.pairs import Rivals
 
 _MOST_SHOWN = 4
 _HOW_TO_NAME = "Say which is which in names={stored layer: the model's layer}"

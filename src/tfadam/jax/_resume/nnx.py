@@ -9,13 +9,13 @@ from flax import nnx
 
 from tfadam._resume import run
 from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.forward_pass import ForwardPass
 from tfadam._resume.layers import Model
 from tfadam._resume.open_points import Accept
-from tfadam._resume.port import ForwardPass
 from tfadam._resume.run import Path
 from tfadam._state import Array
-from tfadam.jax._describe import describe
-from tfadam.jax._resume import state_of, transformation_of, weights_of
+from tfadam.jax._resume.description import describe
+from tfadam.jax._resume.resume import state_of, transformation_of, weights_of
 from tfadam.jax._state import Tree
 
 

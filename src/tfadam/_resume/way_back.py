@@ -11,17 +11,17 @@ import numpy as np
 from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
-from tfadam._resume import differences, open_points, settings, table
+from tfadam._resume import differences, open_points, report, settings
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._settings import Settings, is_plain_number
 from tfadam._state import Array
-from tfadam.checkpoint import _destination, _formats, _output, _read, _stored, _write
+from tfadam.checkpoint import _destination, _formats, _output, _read, _tensors, _write
 from tfadam.checkpoint._formats.source import Draft, Naming
 from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.checkpoint._stored import Stored, Tensors
+from tfadam.checkpoint._tensors import Stored, Tensors
 
 
 class Trained(NamedTuple):
@@ -59,8 +59,8 @@ def write(
         links_by_key[link.key].append(link)
 
     def backwards(key: str, parameter: Callable[[str], Array]) -> Stored:
-        compute = functools.partial(table.backwards, links_by_key[key], stored[key].shape, parameter)
-        return _stored.computed(stored[key].dtype, stored[key].shape, compute)
+        compute = functools.partial(report.backwards, links_by_key[key], stored[key].shape, parameter)
+        return _tensors.computed(stored[key].dtype, stored[key].shape, compute)
 
     tensors = dict(stored) | {key: backwards(key, ours.weight) for key in links_by_key}
     moved = [key for key, links in links_by_key.items() if _has_moments(links, ours)]
@@ -123,7 +123,7 @@ def _write_settings(tensors: dict[str, Stored], state: StoredAdam, ours: Trained
         values = [getattr(group, name) for group in ours.groups if name != "weight_decay" or group.decays] or [0.0]
         are_numbers = all(is_plain_number(value) or hasattr(value, "device") for value in values)
         if are_numbers and len(set(map(float, values))) == 1 and not callable(state.settings.get(name)):
-            tensors[key] = _stored.cast(_stored.in_memory(np.float64(float(values[0]))), tensors[key].dtype)
+            tensors[key] = _tensors.cast(_tensors.in_memory(np.float64(float(values[0]))), tensors[key].dtype)
             written.append(name)
     return written
 
@@ -146,5 +146,5 @@ def _advance_global_step(
         ]
     for key in keys:
         advanced = source.count(key) + ours.clock.step - before
-        tensors[key] = _stored.in_memory(np.array(advanced, source.tensors[key].dtype))
+        tensors[key] = _tensors.in_memory(np.array(advanced, source.tensors[key].dtype))
     return []

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from tfadam._resume import run
 from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.open_points import Accept
+from tfadam._resume.report import Table
 from tfadam._resume.run import Path, Run
-from tfadam._resume.table import Table
-from tfadam.torch import _load, _restart, _structure
-from tfadam.torch._describe import describe
+from tfadam.torch import _restart
 from tfadam.torch._groups import Group
 from tfadam.torch._optimizer import Adam, continue_from, guard_against_a_mixed_restart
+from tfadam.torch._resume import containers, loading
+from tfadam.torch._resume.description import describe
 
 _TORCH_SPELLING = {"learning_rate": "lr", "epsilon": "eps"}
 
@@ -51,17 +52,17 @@ def resume(
     prepared = run.prepare(
         path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
     )
-    _load.check_can_be_filled(described.tensors, prepared.match)
+    loading.check_can_be_filled(described.tensors, prepared.match)
     prepared.check()
     optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
-    overwritten = _restart.sample(_structure.unwrapped(model).named_parameters())
+    overwritten = _restart.sample(containers.unwrapped(model).named_parameters())
 
     with run.changing_the_model(prepared.contents):
-        _load.load_weights(model, described.tensors, prepared.match, prepared.weights)
-        _load.freeze(optimizer, [described.tensors[name] for name in prepared.frozen])
-        _load.set_clipnorm_shares(optimizer, described, prepared.clipnorm_shares())
+        loading.load_weights(model, described.tensors, prepared.match, prepared.weights)
+        loading.freeze(optimizer, [described.tensors[name] for name in prepared.frozen])
+        loading.set_clipnorm_shares(optimizer, described, prepared.clipnorm_shares())
         if prepared.state is not None:
-            _load.load_moments(optimizer, described.tensors, prepared.trained_links(), prepared.moments())
+            loading.load_moments(optimizer, described.tensors, prepared.trained_links(), prepared.moments())
             continue_from(optimizer, prepared.clock)
     guard_against_a_mixed_restart(optimizer, overwritten)
     return optimizer
@@ -98,7 +99,7 @@ def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _groups(model: nn.Module, tensors: Mapping[str, Tensor], prepared: Run) -> list[Group]:
     """Every parameter, frozen or not, so that the state dict fits `Adam(model.parameters())`."""
-    named = list(_structure.unwrapped(model).named_parameters())
+    named = list(containers.unwrapped(model).named_parameters())
     excluded = {id(tensors[name]) for name in prepared.not_decayed}
     decaying = [(name, param) for name, param in named if id(param) not in excluded]
     others = [(name, param) for name, param in named if id(param) in excluded]

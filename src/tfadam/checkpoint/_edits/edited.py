@@ -11,7 +11,7 @@ from tfadam.checkpoint._formats.source import Draft, Naming
 from tfadam.checkpoint._optimizers import metadata, object_based
 from tfadam.checkpoint._optimizers.inventory import Findings
 from tfadam.checkpoint._read import Contents
-from tfadam.checkpoint._stored import Stored
+from tfadam.checkpoint._tensors import Stored
 
 
 class Plan(NamedTuple):

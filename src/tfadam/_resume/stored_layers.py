@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tfadam._resume import keras_graph, order, variables
+from tfadam._resume import keras_places, order, variables
 from tfadam._resume.layers import Layer
 from tfadam._resume.order import Assumed, Position
 from tfadam._resume.variables import Place, Variable
@@ -62,17 +62,17 @@ def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
     weights = [weight for weight in h5.weights_in_order(source) if weight.key in shapes]
     listed = {weight.key for weight in weights}
     weights = _without_tied_copies(weights, source)
-    configured: dict[str, list[keras_graph.GraphName]] = {}
-    for name in keras_graph.all_names(source.config):
+    configured: dict[str, list[keras_places.GraphName]] = {}
+    for name in keras_places.all_names(source.config):
         configured.setdefault(name[0], []).append(name)
 
-    def holder_of(weight: h5.Weight) -> keras_graph.GraphName:
+    def holder_of(weight: h5.Weight) -> keras_places.GraphName:
         scopes = weight.name.split("/")[:-1]
         inner = [name for name in configured.get(weight.layer, []) if name[-1] in scopes and name[1:]]
         return max(inner, key=len, default=(weight.layer,))
 
     holders = [holder_of(weight) for weight in weights]
-    places = keras_graph.places(
+    places = keras_places.places(
         source.config, {holder[:depth] for holder in holders for depth in range(len(holder) + 1)}
     )
     layer_numbers = {layer: number for number, layer in enumerate(dict.fromkeys(weight.layer for weight in weights))}
@@ -82,7 +82,7 @@ def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
     for weight, holder in zip(weights, holders):
         *scopes, leaf = weight.name.removesuffix(":0").split("/")
         unconfigured = Place(holder, position=(number(layer_numbers[weight.layer]),))
-        place = keras_graph.place_within(places.get(holder, unconfigured), _scopes_inside(holder[-1], scopes))
+        place = keras_places.place_within(places.get(holder, unconfigured), _scopes_inside(holder[-1], scopes))
         leaf = leaf.removeprefix(f"{holder[-1]}_")  # Keras 1 writes dense_1_W
         yield Variable(weight.key, re.sub(r"_\d+$", "", leaf), shapes[weight.key], place)
     yield from (_by_name(key, shape) for key, shape in shapes.items() if key not in listed)
@@ -111,12 +111,12 @@ def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[V
     configured = layer_groups.configured_layers(source.config)
     groups = layer_groups.variable_groups(shapes)
 
-    def holder_of(group: str) -> keras_graph.GraphName:
+    def holder_of(group: str) -> keras_places.GraphName:
         around = layer_groups.holders(layer_groups.path_of(group), configured)
         return tuple(_json.as_text(layer.config.get("name")) for layer in around)
 
     holders = {group: holder_of(group) for group in groups}
-    places = keras_graph.places(
+    places = keras_places.places(
         source.config, {name[:depth] for name in holders.values() for depth in range(len(name) + 1)}
     )
     model_name = _json.as_text(source.attributes.get("vars", {}).get("name"))
@@ -125,9 +125,9 @@ def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[V
         parts = [part for part in re.split(r"[/\\]", group) if part]
         holder = holders[group]
         if holder in places:
-            place = keras_graph.place_within(places[holder], parts[2 * len(holder) :])  # each is "layers/NAME"
+            place = keras_places.place_within(places[holder], parts[2 * len(holder) :])  # each is "layers/NAME"
         else:
-            place = keras_graph.place_within(Place((), position=()), parts)
+            place = keras_places.place_within(Place((), position=()), parts)
             if is_in_running_order and parts[0] == "layers":  # Keras numbers the layers of each class as it lists them
                 own = len(order.from_names(parts[:2]))
                 steps = place.position or ()
@@ -174,7 +174,7 @@ def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Va
     graph = object_based.graph_of(source)
     paths = _attribute_paths(graph)
     holders = {key: _keras_layers_on(path, graph, source) for key, path in paths.items()}
-    configured = set(keras_graph.all_names(source.config))
+    configured = set(keras_places.all_names(source.config))
     for key, shape in shapes.items():
         *scopes, own_name = graph.full_names.get(key, "").split("/")
         if key in paths:
@@ -186,7 +186,7 @@ def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Va
             if holders[key]:
                 names = tuple(_json.as_text(layer.get("name")) for layer in holders[key])
                 depth = max((depth for depth in range(len(names) + 1) if names[:depth] in configured), default=0)
-                config = keras_graph.innermost_config(holders[key][-1])
+                config = keras_places.innermost_config(holders[key][-1])
                 place = place._replace(graph_name=names[:depth] or names[-1:], config=config)
             yield Variable(key, own_name if leaf.isdecimal() else leaf.strip("_"), shape, place)
         else:  # Keras 3 can store a weight in its optimizer's list, and nowhere else
@@ -220,5 +220,5 @@ def _position_of(path: Sequence[str]) -> Position:
         elif parent in ("_operations", "_layers") and name.isdecimal():
             steps.append(int(name))
         else:
-            steps += keras_graph.steps_for(name)
+            steps += keras_places.steps_for(name)
     return tuple(steps)

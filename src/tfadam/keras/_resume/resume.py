@@ -6,18 +6,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfadam._resume import run, table
+from tfadam._resume import report, run
 from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.links import Link
 from tfadam._resume.open_points import Accept
+from tfadam._resume.report import Table
 from tfadam._resume.run import Path, Run
-from tfadam._resume.table import Table
 from tfadam._schedules import StoredSchedule
 from tfadam._state import Array
-from tfadam.checkpoint._stored import Tensors
+from tfadam.checkpoint._tensors import Tensors
 from tfadam.keras import _optimizer
-from tfadam.keras._describe import Described, describe
 from tfadam.keras._optimizer import Adam
+from tfadam.keras._resume.description import Described, describe
 from tfadam.keras._schedules import OfTheStep
 
 _KERAS_SPELLING = {"beta1": "beta_1", "beta2": "beta_2"}
@@ -53,7 +53,7 @@ def resume(
         optimizer = keras.optimizers.LossScaleOptimizer(adam, **options)
 
     with run.changing_the_model(prepared.contents):
-        _assign(described.variables, table.by_name(prepared.match.links), prepared.weights, are_weights=True)
+        _assign(described.variables, report.by_name(prepared.match.links), prepared.weights, are_weights=True)
         for constant in prepared.match.constants:
             described.variables[constant.name].assign(constant.value)
         for layer in dict.fromkeys(described.layers.values()):
@@ -108,7 +108,7 @@ def _assign(
 ) -> None:
     for name, variable in variables.items():
         if name in links and all(link.key in stored for link in links[name]):
-            value = table.assembled(links[name], stored, tuple(variable.shape), are_weights)
+            value = report.assembled(links[name], stored, tuple(variable.shape), are_weights)
             variable.assign(np.asarray(value, order="C"))
             del value  # before the next is read
 
@@ -130,7 +130,7 @@ def _continue_the_state(adam: Adam, described: Described, prepared: Run) -> None
     found = prepared.found
     if found is None:
         return
-    links = table.by_name(prepared.match.links)
+    links = report.by_name(prepared.match.links)
     source = prepared.contents.source
 
     def by_variable(keys: Mapping[str, str]) -> Tensors:

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tfadam._backends.torch import compat
-from tfadam._resume.port import ForwardPass, Value, user_line
-from tfadam.torch import _features, _replay
-from tfadam.torch._features import FeatureOrders, Form
-from tfadam.torch._replay import tensors_in
+from tfadam._resume.forward_pass import ForwardPass, Value, user_line
+from tfadam.torch._resume import features, replay
+from tfadam.torch._resume.features import FeatureOrders, Form
+from tfadam.torch._resume.replay import tensors_in
 
 _LARGE_EXAMPLE = 50_000  # elements
 _SAMPLES_KEPT = 2
@@ -72,14 +72,14 @@ class _Recorder(TorchFunctionMode):
         if not arguments or operation.startswith("new_") or operation.endswith("_like"):
             return func(*args, **kwargs)
         was_changed_through_a_view = any(compat.version(tensor) != known.version for tensor, known in arguments)
-        call = _replay.Call(func, operation, args, kwargs, operands=[tensor for tensor, _ in arguments])
+        call = replay.Call(func, operation, args, kwargs, operands=[tensor for tensor, _ in arguments])
         result = func(*args, **kwargs)
         if outputs := list(tensors_in(args[0] if operation == "__setitem__" else result)):
             self.has_lost_track |= was_changed_through_a_view and operation != "__setitem__"
             self._record(call, arguments, outputs)
         return result
 
-    def _record(self, call: _replay.Call, arguments: list[tuple[Tensor, _Known]], outputs: list[Tensor]) -> None:
+    def _record(self, call: replay.Call, arguments: list[tuple[Tensor, _Known]], outputs: list[Tensor]) -> None:
         params = list(dict.fromkeys(name for _, known in arguments for name in known.params))
         forms = [(tensor, known.form) for tensor, known in arguments if known.depends_on_input]
         step = Value(
@@ -96,7 +96,7 @@ class _Recorder(TorchFunctionMode):
             self.uses.setdefault(name, Use(call.operation, name in as_they_are))
         for number, output in enumerate(outputs):
             value = step if len(outputs) == 1 else step.item(number, tuple(output.shape))
-            form = _features.after(call.operation, forms, params, output, self.feature_orders) if forms else None
+            form = features.after(call.operation, forms, params, output, self.feature_orders) if forms else None
             known = _Known(value, compat.version(output), bool(forms), () if forms else params, form)
             # A call may return a weight itself, which stays that weight.
             if output not in self.known or not self.known[output].value.is_weight:
@@ -104,18 +104,18 @@ class _Recorder(TorchFunctionMode):
 
 
 def trace(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trace:
-    example = _replay.with_tensors(example, lambda tensor: tensor.detach().clone())  # the model may write to its input
+    example = replay.with_tensors(example, lambda tensor: tensor.detach().clone())  # the model may write to its input
     inputs = list(tensors_in(example))
-    arrays = [] if any(each.is_meta for each in inputs) else [_replay.as_array(each).copy() for each in inputs]
+    arrays = [] if any(each.is_meta for each in inputs) else [replay.as_array(each).copy() for each in inputs]
     values = [Value("input", tuple(each.shape)) for each in inputs]
     with _changing_nothing(model):
         recorder = _Recorder(weights)
         for tensor, value in zip(inputs, values):
-            recorder.known[tensor] = _Known(value, compat.version(tensor), True, form=_features.of_input(tensor))
+            recorder.known[tensor] = _Known(value, compat.version(tensor), True, form=features.of_input(tensor))
         with recorder:
             result = call(model, example)
     outputs = [recorder.known[tensor].value for tensor in tensors_in(result) if tensor in recorder.known]
-    forward = ForwardPass(values, arrays, outputs, lambda name: _replay.as_array(weights[name]))
+    forward = ForwardPass(values, arrays, outputs, lambda name: replay.as_array(weights[name]))
     can_be_run = arrays and outputs and not recorder.has_lost_track
     return Trace(forward if can_be_run else None, recorder.uses, recorder.feature_orders)
 
@@ -129,7 +129,7 @@ def trace_a_few_samples(model: nn.Module, weights: Mapping[str, Tensor], example
         and tensors[0].ndim != 3
     ):
         with contextlib.suppress(Exception):  # the model may be written for one size of batch
-            return trace(model, weights, _replay.with_tensors(example, lambda tensor: tensor[:_SAMPLES_KEPT]))
+            return trace(model, weights, replay.with_tensors(example, lambda tensor: tensor[:_SAMPLES_KEPT]))
     return trace(model, weights, example)
 
 

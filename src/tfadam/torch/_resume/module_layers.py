@@ -11,9 +11,9 @@ from tfadam._resume import layouts
 from tfadam._resume.layers import LOOSE, Kind, Layer, Part
 from tfadam._resume.layouts import AS_IS, TRANSPOSED, Layout
 from tfadam._state import Array, Shape
-from tfadam.torch._features import FeatureOrders
-from tfadam.torch._structure import CONVOLUTIONS
-from tfadam.torch._tracing import Use
+from tfadam.torch._resume.containers import CONVOLUTIONS
+from tfadam.torch._resume.features import FeatureOrders
+from tfadam.torch._resume.tracing import Use
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import keras
 
-from tfadam._resume import keras_graph, variables
-from tfadam._resume.keras_graph import GraphName
+from tfadam._resume import keras_places, variables
+from tfadam._resume.keras_places import GraphName
 from tfadam._resume.layers import Host, Model
 from tfadam._resume.variables import Place, Variable
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._optimizers.inventory import Constraint, Penalty
 from tfadam.checkpoint._optimizers.keras import regularizers
-from tfadam.keras import _tracing
+from tfadam.keras._resume import tracing
 from tfadam.keras._variables import dtype_of
 
 _TRAITS = ("epsilon", "momentum", "reset_after", "strides", "dilation_rate")
@@ -80,7 +80,7 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
         raise ValueError("two variables have the same path. Give each layer its own name.")
 
     with_weights = {owners[id(w)].names[:depth] for w in weights for depth in range(len(owners[id(w)].names) + 1)}
-    places = keras_graph.places(_config_of(model), with_weights)
+    places = keras_places.places(_config_of(model), with_weights)
     numbers = {layer.name: number for number, layer in enumerate(_sublayers(model))}
     is_chain = isinstance(model, (keras.Sequential, keras.Function))
 
@@ -92,7 +92,7 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
             depth, outer = 1, Place(found.names[:1], position=(numbers[found.names[0]],))
         else:
             outer = Place((), position=())
-        place = keras_graph.place_within(outer, found.attributes[depth:])
+        place = keras_places.place_within(outer, found.attributes[depth:])
         return place._replace(
             class_name=type(found.layer).__name__, config=_traits_of(found.layer), other_words=found.names[depth:]
         )
@@ -107,8 +107,8 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
             shapes={path: tuple(w.shape) for path, w in by_path.items()},
             aliases={},
             host=_Keras(),
-            forward=None if example is None else _tracing.trace(model, example, needs_whole_example),
-            trace=functools.partial(_tracing.made_up_pass, model) if example is None else None,
+            forward=None if example is None else tracing.trace(model, example, needs_whole_example),
+            trace=functools.partial(tracing.made_up_pass, model) if example is None else None,
             how_to_run="Pass example, so that the model can be run." if example is None else "",
             untrainable={path for path, w in by_path.items() if not w.trainable},
             penalties=list(_penalties(everything, weights)),

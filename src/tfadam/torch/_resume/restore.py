@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tfadam import _state
 from tfadam._messages import listed
-from tfadam._resume import clipping, corrections, differences, open_points, pairing, run, settings, table
+from tfadam._resume import clipping, corrections, differences, open_points, pairing, report, run, settings
 from tfadam._resume.corrections import Corrections, Layouts, Names
 from tfadam._resume.layers import STATISTICS, Model
 from tfadam._resume.match import Match
@@ -17,9 +17,10 @@ from tfadam._settings import Settings
 from tfadam._state import AdamState
 from tfadam.checkpoint import Checkpoint, StoredAdam
 from tfadam.checkpoint._read import Contents, contents_of
-from tfadam.torch import _clocks, _groups, _load
-from tfadam.torch._describe import Described, describe
+from tfadam.torch import _clocks, _groups
 from tfadam.torch._optimizer import Adam, continue_from, groups_as_given, our_optimizer
+from tfadam.torch._resume import loading
+from tfadam.torch._resume.description import Described, describe
 
 
 def restore(
@@ -68,7 +69,7 @@ def restore(
         state = _owner(contents, found, adam, described.tensors, problems)
     if problems:
         raise pairing.misfit_error(contents, problems)
-    _load.check_can_be_filled(described.tensors, found)
+    loading.check_can_be_filled(described.tensors, found)
 
     points = [point for point in found.open_points if adam is not None or point.word is not Word.LAYERS]
     if adam is not None and state is not None:
@@ -81,13 +82,13 @@ def restore(
     run.verify(contents, found, state if adam else None)
 
     with run.changing_the_model(contents):
-        _load.load_weights(model, described.tensors, found, ck.tensors)
-        _load.freeze(adam, [described.tensors[constant.name] for constant in found.constants])
+        loading.load_weights(model, described.tensors, found, ck.tensors)
+        loading.freeze(adam, [described.tensors[constant.name] for constant in found.constants])
         if adam is not None and state is not None:
-            links = table.by_name([link for link in found.links if link.key in state.m])
+            links = report.by_name([link for link in found.links if link.key in state.m])
             if any(group["clipnorm"] is not None for group in groups):
-                _load.set_clipnorm_shares(adam, described, clipping.shares(found.links))
-            _load.load_moments(adam, described.tensors, links, _state.slots_of(state))
+                loading.set_clipnorm_shares(adam, described, clipping.shares(found.links))
+            loading.load_moments(adam, described.tensors, links, _state.slots_of(state))
             continue_from(adam, clock)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tfadam import _state
 from tfadam._backends.torch import tensors
-from tfadam._resume import back, open_points, owner, pairing, run
+from tfadam._resume import open_points, owner, pairing, run, way_back
 from tfadam._resume.corrections import Layouts, Names, misfit
 from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
@@ -19,10 +19,11 @@ from tfadam._resume.open_points import Accept
 from tfadam._resume.run import Path
 from tfadam._state import Array
 from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.torch import _clocks, _groups, _load, _moments
-from tfadam.torch._describe import describe, tensors_of
-from tfadam.torch._host import Torch
+from tfadam.torch import _clocks, _groups, _moments
 from tfadam.torch._optimizer import Adam, groups_as_given, our_optimizer
+from tfadam.torch._resume import loading
+from tfadam.torch._resume.description import describe, tensors_of
+from tfadam.torch._resume.host import Torch
 
 
 def save(
@@ -51,9 +52,9 @@ def save(
     adam = our_optimizer(optimizer)
     accepted = open_points.accepted_words(accept)
     contents, chosen = run.open_run(like)
-    back.check_format(contents)
+    way_back.check_format(contents)
     targets, aliases = tensors_of(model)
-    remembered = _load.latest_match(model) if example is None and names is None and layouts is None else None
+    remembered = loading.latest_match(model) if example is None and names is None and layouts is None else None
     if remembered and _still_fits(
         remembered, contents, Model([], {name: tuple(t.shape) for name, t in targets.items()}, aliases, Torch(model))
     ):
@@ -74,14 +75,14 @@ def save(
     settings = [_groups.settings_of(group) for group in groups]
     clock = _clocks.clock_of(groups[0], settings[0])
     slots = _state.slot_names(amsgrad=any(each.amsgrad for each in settings))
-    ours = back.Trained(
+    ours = way_back.Trained(
         weight=lambda name: tensors.whole_array(targets[name]),
         moments={slot: functools.partial(_moment, adam, targets, slot) for slot in slots},
         has_moments={name for name, tensor in targets.items() if adam.state.get(tensor)},
         clock=clock,
         groups=settings,
     )
-    back.write(destination, contents, state, found, ours, accepted, force)
+    way_back.write(destination, contents, state, found, ours, accepted, force)
 
 
 def _still_fits(found: Match, contents: Contents, model: Model) -> bool:

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfadam import _state
-from tfadam._resume import run, table
+from tfadam._resume import report, run
 from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.layers import STATISTICS
 from tfadam._resume.links import Link
 from tfadam._resume.open_points import Accept
+from tfadam._resume.report import Table
 from tfadam._resume.run import Path, Run
-from tfadam._resume.table import Table
 from tfadam._settings import Settings
 from tfadam._state import Array
-from tfadam.jax._describe import describe
 from tfadam.jax._optimizer import Transformation, adam
+from tfadam.jax._resume.description import describe
+from tfadam.jax._resume.tracing import Apply
 from tfadam.jax._state import State, Tree, leaves_by_name, placed_like, shaped_like, with_clock, zero_moment
-from tfadam.jax._tracing import Apply
 
 _OPTAX_SPELLING = {"beta1": "b1", "beta2": "b2", "epsilon": "eps"}
 
@@ -88,7 +88,7 @@ def weights_of(prepared: Run, params: Tree) -> Tree:
         each.name: placed_like(each.value.astype(leaves[each.name].dtype), leaves[each.name])
         for each in prepared.match.constants
     }
-    weights = _filled(leaves, table.by_name(prepared.match.links), prepared.weights, are_weights=True) | constants
+    weights = _filled(leaves, report.by_name(prepared.match.links), prepared.weights, are_weights=True) | constants
     return shaped_like(params, (weights.get(name, leaf) for name, leaf in leaves.items()))
 
 
@@ -125,7 +125,7 @@ def _filled(
     filled = {}
     for name, own_links in links.items():
         dtype = jnp.result_type(leaves[name])
-        value = table.assembled(own_links, stored, jnp.shape(leaves[name]), are_weights)
+        value = report.assembled(own_links, stored, jnp.shape(leaves[name]), are_weights)
         filled[name] = placed_like(
             np.asarray(value, dtype if are_weights else _state.moment_dtype(dtype)), leaves[name]
         )

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tfadam._resume import order
+from tfadam._resume.forward_pass import ForwardPass
 from tfadam._resume.layers import Layer
 from tfadam._resume.links import Evidence
 from tfadam._resume.order import Strength
-from tfadam._resume.port import ForwardPass
-from tfadam._resume.words import Vocabulary
+from tfadam._resume.vocabulary import Vocabulary
 
 
 class Rivals(NamedTuple):
