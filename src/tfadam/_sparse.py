@@ -6,7 +6,7 @@ from tfadam._rule import Number, Options, VariableState
 from tfadam._settings import Settings
 
 
-class Table(Protocol):
+class SparseRows(Protocol):
     """A variable, with a gradient for some of its rows that is already clipped and free of duplicates."""
 
     def updated_rows(self, options: Options) -> VariableState[Number]:
@@ -18,7 +18,7 @@ class Table(Protocol):
     def write_rows(self, rows: VariableState[Number]) -> None: ...
 
 
-def update_table(table: Table, settings: Settings) -> None:
+def update_table(table: SparseRows, settings: Settings) -> None:
     """Treat all rows as absent, which is one plain pass, and then write the gradient's rows over the result."""
     rows = table.updated_rows(present_row_options(settings))
     absent = settings.absent_row_options()

@@ -222,7 +222,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         return powers
 
     def _update_sparse(self, grad: tf.IndexedSlices, var: tf.Variable) -> tf.Operation:
-        table = backend.Table(
+        table = backend.TensorFlowRows(
             self._state(var), grad, self._coefficients(var), may_fuse=self._may_fuse, locking=self._use_locking
         )
         _sparse.update_table(table, self._options)

@@ -59,7 +59,7 @@ def as_tensorflow_reads(prefix):
 
 
 def pairings(ck):
-    optimizers = contents_of(ck).findings.optimizers
+    optimizers = contents_of(ck).inventory.optimizers
     return {found.name: {name: keys.m for name, keys in found.slots.items()} for found in optimizers}
 
 

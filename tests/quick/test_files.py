@@ -53,7 +53,7 @@ def test_damage_is_reported_or_harmless(name, where, flip):
 
 @pytest.mark.parametrize("entry", [{"size": 1 << 50}, {"offset": -8}, {"shape": {"dim": [{"size": 1 << 50}]}}])
 def test_sizes_are_checked_before_anything_is_allocated(prefix, entry):
-    records = dict(sorted_table.Table(index := Path(f"{prefix}.index")))
+    records = dict(sorted_table.SortedTable(index := Path(f"{prefix}.index")))
     records[b"w"] += protos.new("BundleEntry", **entry).SerializeToString()
     sorted_table.write(index, sorted(records.items()))
     with pytest.raises(checkpoint.CheckpointError, match="corrupt"):
@@ -256,6 +256,6 @@ def test_layout_3_still_opens():
     """The fixture is `convert --state` of the same .h5, which also has a regularizer and a loss scale."""
     ck = checkpoint.read(ROOT / "tests/fixtures/layout-3.safetensors")
     assert contents(ck.tensors) == contents(checkpoint.read(ROOT / "tests/fixtures/layout-2-adamw.safetensors").tensors)
-    findings = ck._contents.findings
+    findings = ck._contents.inventory
     assert [(each.layer, each.weight, each.l2) for each in findings.penalties] == [(("dense",), "kernel", 0.01)]
     assert findings.optimizers[0].loss_scale_options == {"initial_scale": 64, "dynamic_growth_steps": 7}

@@ -147,7 +147,7 @@ def _is_in_v1_control_flow() -> bool:
     return not tf.executing_eagerly() and tf.compat.v1.get_default_graph()._get_control_flow_context() is not None
 
 
-class Table:
+class TensorFlowRows:
     """A variable with a gradient for some distinct rows, for `_sparse.update_table`. It chains its ops."""
 
     def __init__(

@@ -10,7 +10,7 @@ from tfadam._cli import output, source
 from tfadam._cli.output import Commands
 from tfadam.checkpoint import _destination, _output
 from tfadam.checkpoint._edits import convert, rename, reset, strip
-from tfadam.checkpoint._edits.edited import Plan
+from tfadam.checkpoint._edits.edited import Edited
 from tfadam.checkpoint._read import Contents
 
 _BUNDLE_OR_SAFETENSORS = "NAME.safetensors; any other name is a bundle's prefix"
@@ -85,7 +85,7 @@ def _strip(arguments: argparse.Namespace) -> None:
 
 def _reset(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
-    plan = reset.reset(
+    result = reset.reset(
         contents,
         arguments.destination,
         patterns=arguments.variables,
@@ -93,30 +93,30 @@ def _reset(arguments: argparse.Namespace) -> None:
         scope=arguments.scope,
         global_step=arguments.global_step,
     )
-    _write(arguments, contents, plan)
+    _write(arguments, contents, result)
 
 
 def _rename(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
     changes = rename.new_keys(contents, arguments.pattern, arguments.replacement)
-    plan = rename.rename(contents, arguments.destination, changes)
+    result = rename.rename(contents, arguments.destination, changes)
     output.print_table(["tensor", "new name"], sorted(changes.items()))
     if arguments.dry_run:
         print(f"{len(changes)} tensors would be renamed. Nothing was written.")
     else:
-        _write(arguments, contents, plan)
+        _write(arguments, contents, result)
 
 
-def _write(arguments: argparse.Namespace, contents: Contents, plan: Plan) -> None:
+def _write(arguments: argparse.Namespace, contents: Contents, result: Edited) -> None:
     destination = arguments.destination
-    tensors = plan.draft.tensors
+    tensors = result.draft.tensors
     total = sum(stored.nbytes for stored in tensors.values())
     try:
         with _cleaning_up_when_killed(), output.progress("Writing", total) as advance:
             notes = _output.write(
                 destination,
-                plan.kind,
-                plan.draft,
+                result.kind,
+                result.draft,
                 force=arguments.force,
                 becomes_latest=False,
                 protected=contents.source,
@@ -129,7 +129,7 @@ def _write(arguments: argparse.Namespace, contents: Contents, plan: Plan) -> Non
     original = contents.source.tensors
     before = f"{len(original)}, {output.size(sum(stored.nbytes for stored in original.values()))}"
     summary = f"Wrote {destination}: {len(tensors)} tensors, {output.size(total)} (the source has {before})."
-    output.print_lines([summary, *plan.notes, *notes])
+    output.print_lines([summary, *result.notes, *notes])
 
 
 @contextlib.contextmanager

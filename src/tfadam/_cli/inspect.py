@@ -10,7 +10,7 @@ from tfadam._cli import output, source
 from tfadam._cli.output import Commands, finite_or_none
 from tfadam._clock import has_underflowed
 from tfadam.checkpoint import StoredAdam
-from tfadam.checkpoint._optimizers.inventory import Found
+from tfadam.checkpoint._optimizers.inventory import AdamRecord
 from tfadam.checkpoint._read import Contents
 from tfadam.checkpoint._survey import Survey, UpdateGap
 
@@ -52,7 +52,7 @@ def _show_the_model(contents: Contents, as_json: bool) -> None:
 def _role(contents: Contents, key: str) -> str:
     if key in contents.weights:
         return "weight"
-    return "state" if key in contents.findings.state else "bookkeeping"
+    return "state" if key in contents.inventory.state else "bookkeeping"
 
 
 def _bytes_of(contents: Contents, role: str) -> int:
@@ -60,16 +60,16 @@ def _bytes_of(contents: Contents, role: str) -> int:
 
 
 def _as_data(contents: Contents, survey: Survey) -> dict[str, object]:
-    optimizers = zip(contents.optimizers, contents.findings.optimizers, survey.update_gaps)
+    optimizers = zip(contents.optimizers, contents.inventory.optimizers, survey.update_gaps)
     return {
         "path": str(contents.source.path),
         "format": contents.source.format,
         "weight_bytes": _bytes_of(contents, "weight"),
         "state_bytes": _bytes_of(contents, "state"),
-        "optimizers": [_optimizer_as_data(state, found, gap) for state, found, gap in optimizers],
+        "optimizers": [_optimizer_as_data(state, adam, gap) for state, adam, gap in optimizers],
         "not_finite": survey.not_finite,
-        "unpaired": contents.findings.unpaired,
-        "notes": contents.findings.notes,
+        "unpaired": contents.inventory.unpaired,
+        "notes": contents.inventory.notes,
         "tensors": [
             {"key": key, "dtype": each.dtype, "shape": each.shape, "bytes": each.nbytes, "role": _role(contents, key)}
             for key, each in contents.source.tensors.items()
@@ -77,7 +77,7 @@ def _as_data(contents: Contents, survey: Survey) -> dict[str, object]:
     }
 
 
-def _optimizer_as_data(state: StoredAdam, found: Found, gap: UpdateGap | None) -> dict[str, object]:
+def _optimizer_as_data(state: StoredAdam, adam: AdamRecord, gap: UpdateGap | None) -> dict[str, object]:
     return {
         "name": state.name,
         "step": state.step,
@@ -89,7 +89,7 @@ def _optimizer_as_data(state: StoredAdam, found: Found, gap: UpdateGap | None) -
         },
         "assumed": state.assumed,
         "unsupported": state.unsupported,
-        "variables": {name: dict(zip(keys._fields, keys.all())) for name, keys in found.slots.items()},
+        "variables": {name: dict(zip(keys._fields, keys.all())) for name, keys in adam.slots.items()},
         "next_update_gap": gap and {name: finite_or_none(share) for name, share in gap._asdict().items()},
     }
 
@@ -116,7 +116,7 @@ def _print(contents: Contents, survey: Survey) -> None:
         lines.append(f"NaN or infinity in the {'weights' if key in contents.weights else 'state'}: {count} in {key}")
     if not survey.not_finite:
         lines.append("Every number is finite.")
-    output.print_lines([*lines, *contents.findings.notes])
+    output.print_lines([*lines, *contents.inventory.notes])
 
 
 def _describe(state: StoredAdam, gap: UpdateGap | None) -> list[str]:

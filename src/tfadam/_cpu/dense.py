@@ -106,7 +106,7 @@ class ContiguousBatch:
 
 
 class StridedVariable(NamedTuple):
-    """One variable in any layout."""
+    """One variable with any strides."""
 
     state: VariableState[Array]
     gradient: Array

@@ -1,4 +1,4 @@
-"""A job: the record that Python fills in and a kernel works through. Its layout is stated here only."""
+"""A job: the record that Python fills in and a kernel works through. Its fields are stated here only."""
 
 import ctypes
 import functools

@@ -16,11 +16,10 @@ from tfadam._graph.graph import (
     inputs_first,
     leading_to,
 )
-from tfadam._graph.keras_call import Call, NotKnownError, Tensor, tensors_in
+from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
 from tfadam.checkpoint import _json
-from tfadam.checkpoint._optimizers.keras.layer_groups import inner_layers
+from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
 
-_Path = tuple[str, ...]  # a layer's name, after those of the models around it
 _RAISED_BY_A_STRANGE_CONFIG = (TypeError, ValueError, LookupError, AttributeError, RecursionError)
 
 
@@ -32,10 +31,10 @@ class _Reference(NamedTuple):
     output: int
 
 
-def read(model: _json.Object, weights: Mapping[_Path, Sequence[KerasWeight]], is_keras_3: bool, loss: str) -> Graph:
-    if not _is_graph(model):
+def read(model: KerasLayer, weights: Mapping[LayerName, Sequence[KerasWeight]], is_keras_3: bool, loss: str) -> Graph:
+    if not model.is_graph:
         raise UnreadableError("it is a model of your own class, whose code is not stored")
-    reader = _Reader(weights, is_keras_3)
+    reader = _ConfigReader(weights, is_keras_3)
     try:
         outputs = [tensor.node for tensor in reader.model(model, (), given=None)]
     except _RAISED_BY_A_STRANGE_CONFIG:
@@ -45,22 +44,8 @@ def read(model: _json.Object, weights: Mapping[_Path, Sequence[KerasWeight]], is
     return Graph(nodes, outputs, True, reader.inputs, reader.listing, loss, shows_dropout=not has_unknown_nodes)
 
 
-def _config_of(layer: _json.Object) -> _json.Object:
-    return _json.as_object(layer.get("config"))
-
-
-def _name_of(layer: _json.Object) -> str:
-    return _json.as_text(layer.get("name") or _config_of(layer).get("name"))
-
-
-def _is_graph(layer: _json.Object) -> bool:
-    return bool(inner_layers(layer)) and (
-        layer.get("class_name") == "Sequential" or "output_layers" in _config_of(layer)
-    )
-
-
-class _Reader:
-    def __init__(self, weights: Mapping[_Path, Sequence[KerasWeight]], is_keras_3: bool) -> None:
+class _ConfigReader:
+    def __init__(self, weights: Mapping[LayerName, Sequence[KerasWeight]], is_keras_3: bool) -> None:
         self._is_keras_3 = is_keras_3
         self._weights = {
             path: [(each, Node.of(each.key, "weight", key=each.key)) for each in own] for path, own in weights.items()
@@ -68,43 +53,37 @@ class _Reader:
         self.inputs: list[Node] = []
         self.listing: list[Listed] = []
 
-    def model(self, model: _json.Object, path: _Path, given: list[Tensor] | None) -> list[Tensor]:
+    def model(self, model: KerasLayer, path: LayerName, given: list[MaskedNode] | None) -> list[MaskedNode]:
         """`given` has the inputs of a model within a model."""
         if len(path) > DEEPEST_NESTING:
             raise UnreadableError(f"it nests models more than {DEEPEST_NESTING} deep")
-        layers = inner_layers(model)
+        layers = model.layers
         if len(layers) > MOST_NODES:
             raise UnreadableError(f"it has more than {MOST_NODES:,} operations")
-        if "output_layers" in _config_of(model):
-            return self._functional(_config_of(model), {_name_of(layer): layer for layer in layers}, path, given)
-        tensors = given or [self._input(layers[0], _config_of(model).get("build_input_shape"))]
+        if model.is_functional:
+            return self._functional(model.config, {layer.name: layer for layer in layers}, path, given)
+        tensors = given or [self._input(layers[0], model.config.get("build_input_shape"))]
         for layer in layers:
-            if layer["class_name"] != "InputLayer":
+            if layer.class_name != "InputLayer":
                 tensors = self._layer(layer, path, tensors, {})
         return tensors
 
-    def _input(self, layer: _json.Object, known_shape: object = None) -> Tensor:
-        config = _config_of(layer)
-        built_with = _json.as_object(layer.get("build_config")).get("input_shape")
+    def _input(self, layer: KerasLayer, known_shape: object = None) -> MaskedNode:
+        config = layer.config
         shape = _json.plain_value(
-            config.get("batch_shape") or config.get("batch_input_shape") or known_shape or built_with
+            config.get("batch_shape") or config.get("batch_input_shape") or known_shape or layer.input_shape
         )
-        dtype = config.get("dtype") if layer["class_name"] == "InputLayer" else None
+        dtype = config.get("dtype") if layer.class_name == "InputLayer" else None
         is_shape = isinstance(shape, tuple) and all(size is None or isinstance(size, int) for size in shape)
-        node = Node.of(
-            _name_of(layer), "input", shape=shape if is_shape else None, dtype=_json.as_text(dtype) or "float32"
-        )
+        node = Node.of(layer.name, "input", shape=shape if is_shape else None, dtype=_json.as_text(dtype) or "float32")
         self.inputs.append(node)
         self.listing.append(Listed(node.name, "Input", node.attributes["dtype"], [], node))
-        return Tensor(node)
+        return MaskedNode(node)
 
     def _functional(
-        self, config: _json.Object, layers: Mapping[str, _json.Object], path: _Path, given: list[Tensor] | None
-    ) -> list[Tensor]:
-        calls = {
-            name: [_arguments(each, layers) for each in _json.as_list(layer.get("inbound_nodes"))]
-            for name, layer in layers.items()
-        }
+        self, config: _json.Object, layers: Mapping[str, KerasLayer], path: LayerName, given: list[MaskedNode] | None
+    ) -> list[MaskedNode]:
+        calls = {name: [_arguments(each, layers) for each in layer.calls] for name, layer in layers.items()}
         inputs, outputs = (_references_in(_parsed(config[key], layers)) for key in ("input_layers", "output_layers"))
         # Some versions count a model's own definition as its first call.
         first_call: dict[str, int] = defaultdict(lambda: MOST_NODES)
@@ -118,7 +97,7 @@ class _Reader:
             name, number = call
             return [] if call in results else [call_of(each) for each in _references_in(calls[name][number])]
 
-        def tensor(reference: _Reference) -> Tensor:
+        def tensor(reference: _Reference) -> MaskedNode:
             found = results[call_of(reference)]
             is_unknown = found[0].node.op == "unknown"  # how many outputs it has is unknown too
             return found[0 if is_unknown else reference.output]
@@ -132,37 +111,36 @@ class _Reader:
         return [tensor(each) for each in outputs]
 
     def _layer(
-        self, layer: _json.Object, around: _Path, arguments: Sequence[Any], keywords: dict[str, Any]
-    ) -> list[Tensor]:
-        path = (*around, _name_of(layer))
-        if _is_graph(layer):
+        self, layer: KerasLayer, around: LayerName, arguments: Sequence[Any], keywords: dict[str, Any]
+    ) -> list[MaskedNode]:
+        path = (*around, layer.name)
+        if layer.is_graph:
             return self.model(layer, path, tensors_in(arguments))
         if len(self.listing) > MOST_NODES:
             raise UnreadableError(f"it has more than {MOST_NODES:,} operations")
-        name, class_name, config = "/".join(path), _json.as_text(layer["class_name"]), _config_of(layer)
+        name, class_name, config = "/".join(path), layer.class_name, layer.config
         weights = self._weights.get(path, [])
-        if inner_layers(layer):  # a layer of the user's own that lists others
+        if layer.layers:  # a layer of the user's own that lists others
             weights = [pair for inner, own in self._weights.items() if inner[: len(path)] == path for pair in own]
-        call = Call(name, config, arguments, keywords, weights, self._is_keras_3)
+        call = LayerCall(name, config, arguments, keywords, weights, self._is_keras_3)
         operands = [tensor.node for tensor in tensors_in([arguments, keywords])]
-        module = layer.get("module", "keras")
         try:
-            if not isinstance(module, str) or not module.startswith(("keras", "tf_keras")):
+            if not layer.module.startswith(("keras", "tf_keras")):
                 raise NotKnownError
             if class_name in ("TFOpLambda", "SlicingOpLambda"):
                 outputs = keras_ops.build(call.setting("function"), call)
-            elif ".ops" in module or (self._is_keras_3 and "trainable" not in config):
+            elif ".ops" in layer.module or (self._is_keras_3 and "trainable" not in config):
                 outputs = keras_ops.build(class_name, call)
             else:
                 outputs = keras_layers.build(class_name, call)
         except (NotKnownError, *_RAISED_BY_A_STRANGE_CONFIG):
-            outputs = [Tensor(Node.of(name, "unknown", *operands, *(node for _, node in weights), kind=class_name))]
+            outputs = [MaskedNode(Node.of(name, "unknown", *operands, *(node for _, node in weights), kind=class_name))]
         takes = [each.name for each in operands]
         self.listing.append(Listed(name, class_name, _settings(config, call), takes, outputs[0].node))
         return outputs
 
 
-def _settings(config: _json.Object, call: Call) -> str:
+def _settings(config: _json.Object, call: LayerCall) -> str:
     sizes = {name: config[name] for name in ("units", "filters", "kernel_size", "momentum") if name in config}
     shown = {
         name: value for name, value in (sizes | call.settings_read).items() if value and not isinstance(value, dict)

@@ -9,7 +9,7 @@ from tfadam._graph.graph import MOST_NODES, Graph, Listed, Node, UnreadableError
 from tfadam.checkpoint._formats import graph_def
 from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Output
 from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._tensors import StoredTensor
 
 _PASSING_OPS = (
     "Identity",
@@ -25,11 +25,11 @@ _PASSING_OPS = (
 _NO_PART_OF_A_MODEL = re.compile(r"Assign|Save|Restore|Summary|Apply|Scatter|Initialized|Assert|NoOp|ArgM|TopK")
 
 
-def read(graph: GraphDef, tensors: Mapping[str, Stored], weight_keys: set[str]) -> Graph:
+def read(graph: GraphDef, tensors: Mapping[str, StoredTensor], weight_keys: set[str]) -> Graph:
     if len(graph.nodes) > 20 * MOST_NODES:
         raise UnreadableError(f"it has more than {MOST_NODES:,} operations")
     try:
-        reader = _Reader(graph, tensors, weight_keys)
+        reader = _GraphDefReader(graph, tensors, weight_keys)
         nodes = leading_to(reader.last_nodes())
     except (TypeError, ValueError, LookupError):
         raise UnreadableError("its graph is not one that TensorFlow writes") from None
@@ -52,8 +52,8 @@ def _listed(node: Node, model: Graph) -> Listed:
     return Listed(node.name, node.attributes.get("kind", node.op), ", ".join(settings), takes, node)
 
 
-class _Reader:
-    def __init__(self, graph: GraphDef, tensors: Mapping[str, Stored], weight_keys: set[str]) -> None:
+class _GraphDefReader:
+    def __init__(self, graph: GraphDef, tensors: Mapping[str, StoredTensor], weight_keys: set[str]) -> None:
         self._graph = graph
         self._tensors = tensors
         self._weight_keys = weight_keys
@@ -130,7 +130,7 @@ class _Reader:
         node = self._graph.nodes.get(name)
         return node is not None and node.op == "Identity" and self._graph.nodes[node.inputs[0].node].op == "Switch"
 
-    def _is_source(self, node: graph_def.Node) -> bool:
+    def _is_source(self, node: graph_def.NodeDef) -> bool:
         """Whether data comes from here. What a pipeline does before that is the loader's work."""
         if node.op == "PlaceholderWithDefault":
             return node.attributes.get("shape") != () and node.name not in self._from_weights
@@ -169,7 +169,7 @@ class _Reader:
             )
         return self._operation(node, live if node.op == "Exit" else inputs)
 
-    def _operation(self, node: graph_def.Node, inputs: list[Node]) -> Node:
+    def _operation(self, node: graph_def.NodeDef, inputs: list[Node]) -> Node:
         if (constant := node.constant()) is not None:
             return Node.of(node.name, "constant", value=constant)
         if node.op.startswith("FusedBatchNorm") and len(inputs) == 5:
@@ -184,25 +184,25 @@ class _Reader:
         if built is None or lacks_its_statistics:
             kind = "a loop" if node.op == "Exit" else node.op
             return Node.of(node.name, "unknown", *inputs, kind=kind, shape=self._shape(node, 0))
-        row = tensorflow_ops.ROWS.get(node.op)
-        return Node.of(node.name, "item", built, number=0) if row and row.has_several_outputs else built
+        translation = tensorflow_ops.TRANSLATIONS.get(node.op)
+        return Node.of(node.name, "item", built, number=0) if translation and translation.has_several_outputs else built
 
     def _note_momentum(self, average: inference.MovingAverage) -> None:
         if average.momentum is not None:
             self.traits[average.variable.node] = {"momentum": average.momentum}
 
-    def _shape(self, node: graph_def.Node, number: int) -> tuple[int | None, ...] | None:
+    def _shape(self, node: graph_def.NodeDef, number: int) -> tuple[int | None, ...] | None:
         shapes = node.output_shapes()
         shape = shapes[number] if number < len(shapes) else node.attributes.get("shape")
         return tuple(None if size < 0 else size for size in shape) if isinstance(shape, tuple) else None
 
-    def _source(self, node: graph_def.Node, number: int) -> Node:
+    def _source(self, node: graph_def.NodeDef, number: int) -> Node:
         dtype = node.attributes.get("dtype")
         return Node.of(
             node.name, "input", shape=self._shape(node, number), dtype=dtype if isinstance(dtype, str) else "float32"
         )
 
-    def _variable(self, node: graph_def.Node) -> Node:
+    def _variable(self, node: graph_def.NodeDef) -> Node:
         stored = self._tensors.get(node.key)
         if stored is not None and stored.is_scalar and node.key not in self._weight_keys:
             return Node.of(node.name, "constant", value=stored.load())

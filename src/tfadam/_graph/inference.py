@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Node, Output
+from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
 from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
 
 
@@ -31,7 +31,7 @@ class Dropout(NamedTuple):
     rate: float | None  # None if it is fed
 
 
-def dropout(graph: GraphDef, node: Node) -> Dropout | None:
+def dropout(graph: GraphDef, node: NodeDef) -> Dropout | None:
     """Recognises the last op of `tf.nn.dropout`, which keeps some of a tensor that was scaled up."""
     if node.op not in ("Mul", "SelectV2", "Select") or len(node.inputs) < 2:
         return None

@@ -26,12 +26,12 @@ class NotKnownError(Exception):
     """A layer, or this use of it, is not one that we can run."""
 
 
-class Tensor(NamedTuple):
+class MaskedNode(NamedTuple):
     node: Node
     mask: Node | None = None  # which times are not padding
 
 
-class Call:
+class LayerCall:
     """It notes which settings and weights were read: one that was not may change what the layer computes."""
 
     def __init__(
@@ -51,16 +51,16 @@ class Call:
         self._unread_keywords = {key: value for key, value in keywords.items() if value is not None}
         self._unread_weights = list(weights)
 
-    def within(self, config: _json.Object, part: str | None = None) -> "Call":
+    def within(self, config: _json.Object, part: str | None = None) -> "LayerCall":
         """Returns the call of a layer that this one wraps, which takes over the keywords and that part's weights."""
         weights = [(each._replace(part=""), node) for each, node in self._unread_weights if part in (None, each.part)]
         self._unread_weights = [pair for pair in self._unread_weights if part not in (None, pair[0].part)]
-        inner = Call(self.name, config, self.arguments, self._unread_keywords, weights, self.is_keras_3)
+        inner = LayerCall(self.name, config, self.arguments, self._unread_keywords, weights, self.is_keras_3)
         inner.settings_read = self.settings_read
         return inner
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[MaskedNode]:
         return tensors_in(self.arguments)
 
     @property
@@ -108,7 +108,7 @@ class Call:
         return Node.of(self.name, op, *inputs, **keywords)
 
     def constant(self, value: object) -> Node:
-        if isinstance(value, Tensor):
+        if isinstance(value, MaskedNode):
             return value.node
         array = np.asarray(value)
         if array.dtype.kind not in "biuf":
@@ -130,8 +130,8 @@ class Call:
             raise NotKnownError
 
 
-def tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, Tensor):
+def tensors_in(value: object) -> list[MaskedNode]:
+    if isinstance(value, MaskedNode):
         return [value]
     if isinstance(value, (list, tuple, dict)):
         return [

@@ -7,12 +7,12 @@ from typing import TypeAlias
 import numpy as np
 
 from tfadam._graph.graph import Node
-from tfadam._graph.keras_call import Call, NotKnownError, Tensor, tensors_in
+from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
 from tfadam._graph.operations.recurrent import Activation
 from tfadam.checkpoint import _json
 
 # It gets the groups of its pattern. A bare node is one output that has no mask.
-_Builder: TypeAlias = Callable[..., Node | Tensor | list[Tensor]]
+_Builder: TypeAlias = Callable[..., Node | MaskedNode | list[MaskedNode]]
 _BUILDERS: dict[re.Pattern[str], _Builder] = {}
 _ACTIVATIONS = {
     "linear": "identity", "swish": "silu", "hard_swish": "hard_silu", "exponential": "exp",
@@ -23,13 +23,13 @@ _MERGES = {"Add": "add", "Subtract": "subtract", "Multiply": "multiply", "Averag
            "Minimum": "minimum"}  # fmt: skip
 
 
-def build(class_name: str, call: Call) -> list[Tensor]:
+def build(class_name: str, call: LayerCall) -> list[MaskedNode]:
     """Returns the layer's outputs. Raises NotKnownError unless all of its settings and weights are understood."""
     for pattern, builder in _BUILDERS.items():
         if match := pattern.fullmatch(class_name):
             result = builder(call, *match.groups())
             call.check_all_was_read()
-            return [Tensor(result)] if isinstance(result, Node) else tensors_in(result)
+            return [MaskedNode(result)] if isinstance(result, Node) else tensors_in(result)
     raise NotKnownError
 
 
@@ -41,7 +41,7 @@ def _layer(class_names: str) -> Callable[[_Builder], _Builder]:
     return register
 
 
-def _activation(call: Call, setting: str = "activation", default: str = "linear") -> Activation:
+def _activation(call: LayerCall, setting: str = "activation", default: str = "linear") -> Activation:
     name = call.setting(setting, default)
     if (
         isinstance(name, dict)
@@ -56,7 +56,7 @@ def _activation(call: Call, setting: str = "activation", default: str = "linear"
     return Activation(_ACTIVATIONS[name], {})
 
 
-def _activated(call: Call, y: Node) -> Node:
+def _activated(call: LayerCall, y: Node) -> Node:
     try:
         op, attributes = _activation(call)
     except NotKnownError:  # the layer itself can still be checked
@@ -64,7 +64,7 @@ def _activated(call: Call, y: Node) -> Node:
     return y if op == "identity" else call.node(op, y, **attributes)
 
 
-def _with_channels_last(call: Call, compute: Callable[[Node], Node]) -> Node:
+def _with_channels_last(call: LayerCall, compute: Callable[[Node], Node]) -> Node:
     data_format = call.setting("data_format", "channels_last")
     if data_format in ("channels_last", "tf"):
         return compute(call.x)
@@ -75,22 +75,22 @@ def _with_channels_last(call: Call, compute: Callable[[Node], Node]) -> Node:
 
 
 @_layer("Dense")
-def _dense(call: Call) -> Tensor:
+def _dense(call: LayerCall) -> MaskedNode:
     y = call.node("dense", call.x, kernel=call.needed_weight("kernel"), bias=call.weight("bias"))
-    return Tensor(_activated(call, y), call.mask)
+    return MaskedNode(_activated(call, y), call.mask)
 
 
 @_layer("EinsumDense")
-def _einsum_dense(call: Call) -> Tensor:
+def _einsum_dense(call: LayerCall) -> MaskedNode:
     equation = call.setting("equation")
     if not equation.endswith(call.setting("bias_axes", "")):
         raise NotKnownError
     y = call.node("einsum", call.x, kernel=call.needed_weight("kernel"), bias=call.weight("bias"), equation=equation)
-    return Tensor(_activated(call, y), call.mask)
+    return MaskedNode(_activated(call, y), call.mask)
 
 
 @_layer(r"(Depthwise|Separable|)Conv(?:olution)?([123])D(Transpose|)")
-def _convolution(call: Call, prefix: str, dimensions: str, transpose: str) -> Node:
+def _convolution(call: LayerCall, prefix: str, dimensions: str, transpose: str) -> Node:
     rank = int(dimensions)
     window = {
         "strides": call.for_each_axis("strides", rank),
@@ -117,7 +117,7 @@ def _convolution(call: Call, prefix: str, dimensions: str, transpose: str) -> No
 
 
 @_layer(r"(Max|Average|Avg)Pool(?:ing)?([123])D")
-def _pooling(call: Call, kind: str, rank: str) -> Node:
+def _pooling(call: LayerCall, kind: str, rank: str) -> Node:
     window = call.for_each_axis("pool_size", int(rank), 2)
     strides, padding = call.for_each_axis("strides", int(rank), window), call.setting("padding", "valid")
     op = "max_pool" if kind == "Max" else "average_pool"
@@ -125,7 +125,7 @@ def _pooling(call: Call, kind: str, rank: str) -> Node:
 
 
 @_layer(r"Global(Max|Average|Avg)Pool(?:ing)?([123])D")
-def _global_pooling(call: Call, kind: str, rank: str) -> Node:
+def _global_pooling(call: LayerCall, kind: str, rank: str) -> Node:
     axis, keepdims, mask = tuple(range(1, int(rank) + 1)), call.setting("keepdims", False), call.mask
     if kind != "Max" and rank == "1" and mask:
         return _with_channels_last(call, lambda x: call.node("masked_mean", x, mask=mask, keepdims=keepdims))
@@ -135,7 +135,7 @@ def _global_pooling(call: Call, kind: str, rank: str) -> Node:
 
 
 @_layer(r"(ZeroPadding|Cropping)([123])D")
-def _padding(call: Call, kind: str, rank: str) -> Node:
+def _padding(call: LayerCall, kind: str, rank: str) -> Node:
     given = np.array(call.setting("padding" if kind == "ZeroPadding" else "cropping"))
     pairs = np.broadcast_to(given[:, None] if given.ndim == 1 and rank != "1" else given, (int(rank), 2))
     widths = ((0, 0), *map(tuple, pairs.tolist()), (0, 0))
@@ -143,7 +143,7 @@ def _padding(call: Call, kind: str, rank: str) -> Node:
 
 
 @_layer(r"UpSampling([123])D")
-def _upsampling(call: Call, rank: str) -> Node:
+def _upsampling(call: LayerCall, rank: str) -> Node:
     method, factors = call.setting("interpolation", "nearest"), call.for_each_axis("size", int(rank), 2)
     return _with_channels_last(
         call, lambda x: call.node("resize", x, method=method, factors=factors, half_pixel_centers=True)
@@ -151,7 +151,7 @@ def _upsampling(call: Call, rank: str) -> Node:
 
 
 @_layer("Resizing")
-def _resizing(call: Call) -> Node:
+def _resizing(call: LayerCall) -> Node:
     method, size = call.setting("interpolation", "bilinear"), (call.setting("height"), call.setting("width"))
     call.setting("fill_mode")  # it matters only with pad_to_aspect_ratio
     return _with_channels_last(
@@ -160,27 +160,29 @@ def _resizing(call: Call) -> Node:
 
 
 @_layer("Rescaling")
-def _rescaling(call: Call) -> Tensor:
-    return Tensor(call.node("rescale", call.x, scale=call.setting("scale"), offset=call.setting("offset")), call.mask)
+def _rescaling(call: LayerCall) -> MaskedNode:
+    return MaskedNode(
+        call.node("rescale", call.x, scale=call.setting("scale"), offset=call.setting("offset")), call.mask
+    )
 
 
 @_layer("Normalization")
-def _normalization(call: Call) -> Tensor:
+def _normalization(call: LayerCall) -> MaskedNode:
     given = {"moving_mean": call.setting("mean"), "moving_variance": call.setting("variance")}
     if None in given.values():
         statistics = {role: call.needed_weight(role, role.removeprefix("moving_")) for role in given}
         axis = call.for_each_axis("axis", 1, ())
-        return Tensor(call.node("normalization", call.x, axis=axis, **statistics), call.mask)
+        return MaskedNode(call.node("normalization", call.x, axis=axis, **statistics), call.mask)
     if call.for_each_axis("axis", 1, -1) == (1,):
         raise NotKnownError
     mean, deviation = np.array(given["moving_mean"]), np.maximum(np.sqrt(given["moving_variance"]), 1e-7)
-    return Tensor(
+    return MaskedNode(
         call.node("rescale", call.x, scale=(1 / deviation).tolist(), offset=(-mean / deviation).tolist()), call.mask
     )
 
 
 @_layer(r"(Batch|SyncBatch|Layer|Group|RMS)Normalization(?:V[12])?")
-def _norm(call: Call, kind: str) -> Tensor:
+def _norm(call: LayerCall, kind: str) -> MaskedNode:
     axis, epsilon = call.for_each_axis("axis", 1, -1), call.setting("epsilon")
     common = {"epsilon": epsilon, "gamma": call.weight("gamma"), "beta": call.weight("beta")}
     if kind == "Group":
@@ -192,21 +194,21 @@ def _norm(call: Call, kind: str) -> Tensor:
         y = call.node("batch_norm", call.x, axis=axis, **common, **statistics)
     else:
         y = call.node("layer_norm" if kind == "Layer" else "rms_norm", call.x, axis=axis, **common)
-    return Tensor(y, call.mask)
+    return MaskedNode(y, call.mask)
 
 
 @_layer("UnitNormalization")
-def _unit_norm(call: Call) -> Tensor:
-    return Tensor(call.node("unit_norm", call.x, axis=call.setting("axis")), call.mask)
+def _unit_norm(call: LayerCall) -> MaskedNode:
+    return MaskedNode(call.node("unit_norm", call.x, axis=call.setting("axis")), call.mask)
 
 
 @_layer("Activation")
-def _bare_activation(call: Call) -> Tensor:
-    return Tensor(_activated(call, call.x), call.mask)
+def _bare_activation(call: LayerCall) -> MaskedNode:
+    return MaskedNode(_activated(call, call.x), call.mask)
 
 
 @_layer("(ReLU|LeakyReLU|ELU|Softmax|PReLU)")
-def _advanced_activation(call: Call, kind: str) -> Tensor:
+def _advanced_activation(call: LayerCall, kind: str) -> MaskedNode:
     if kind == "ReLU":
         y = call.node(
             "relu",
@@ -223,23 +225,23 @@ def _advanced_activation(call: Call, kind: str) -> Tensor:
         y = call.node("prelu", call.x, alpha=call.needed_weight("alpha", "alphas", "0", "kernel"))
     else:
         y = call.node("softmax", call.x, axis=call.setting("axis"))
-    return Tensor(y, call.mask)
+    return MaskedNode(y, call.mask)
 
 
 @_layer(r"(?:Spatial|Alpha|Gaussian|)Dropout(?:[123]D)?")
-def _dropout(call: Call) -> Tensor:
+def _dropout(call: LayerCall) -> MaskedNode:
     call.setting("data_format")
-    return Tensor(call.node("dropout", call.x, rate=call.setting("rate")), call.mask)
+    return MaskedNode(call.node("dropout", call.x, rate=call.setting("rate")), call.mask)
 
 
 @_layer("Identity|GaussianNoise|ActivityRegularization|Random(?:Flip|Rotation|Zoom|Translation|Contrast|Brightness)")
-def _idle_in_inference(call: Call) -> Tensor:
+def _idle_in_inference(call: LayerCall) -> MaskedNode:
     call.read_all_settings()
-    return Tensor(call.node("identity", call.x), call.mask)
+    return MaskedNode(call.node("identity", call.x), call.mask)
 
 
 @_layer("Flatten")
-def _flatten(call: Call) -> Node:
+def _flatten(call: LayerCall) -> Node:
     x = call.x
     if call.setting("data_format") == "channels_first":
         x = call.node("move_axis", x, source=1, destination=-1)
@@ -247,22 +249,22 @@ def _flatten(call: Call) -> Node:
 
 
 @_layer("Reshape")
-def _reshape(call: Call) -> Node:
+def _reshape(call: LayerCall) -> Node:
     return call.node("reshape", call.x, shape=call.setting("target_shape"), keeps_batch=True)
 
 
 @_layer("Permute")
-def _permute(call: Call) -> Node:
+def _permute(call: LayerCall) -> Node:
     return call.node("transpose", call.x, axes=(0, *call.setting("dims")))
 
 
 @_layer("RepeatVector")
-def _repeat_vector(call: Call) -> Node:
+def _repeat_vector(call: LayerCall) -> Node:
     return call.node("tile", call.node("expand_dims", call.x, axis=1), multiples=(1, call.setting("n"), 1))
 
 
 @_layer(f"({'|'.join(_MERGES)}|Concatenate)")
-def _merge(call: Call, kind: str) -> Tensor:
+def _merge(call: LayerCall, kind: str) -> MaskedNode:
     inputs = [tensor.node for tensor in call.tensors]
     masks = [tensor.mask for tensor in call.tensors if tensor.mask]
     if kind != "Concatenate":
@@ -270,12 +272,12 @@ def _merge(call: Call, kind: str) -> Tensor:
     else:
         y = call.node("concatenate", *inputs, axis=call.setting("axis", -1))
     if len(set(masks)) > 1 or (masks and y.attributes.get("axis") == 1):  # each version joins them in its own way
-        return Tensor(y, call.node("unknown", *masks, kind="a merge of masks"))
-    return Tensor(y, masks[0] if masks else None)
+        return MaskedNode(y, call.node("unknown", *masks, kind="a merge of masks"))
+    return MaskedNode(y, masks[0] if masks else None)
 
 
 @_layer("Dot")
-def _dot(call: Call) -> Node:
+def _dot(call: LayerCall) -> Node:
     axes, inputs = call.for_each_axis("axes", 2), [tensor.node for tensor in call.tensors]
     if call.setting("normalize"):
         inputs = [call.node("unit_norm", x, axis=axis) for x, axis in zip(inputs, axes)]
@@ -283,19 +285,19 @@ def _dot(call: Call) -> Node:
 
 
 @_layer("Embedding")
-def _embedding(call: Call) -> Tensor:
+def _embedding(call: LayerCall) -> MaskedNode:
     y = call.node("embedding", call.x, embeddings=call.needed_weight("embeddings", "kernel"))
-    return Tensor(y, call.node("not_equal", call.x, call.constant(0)) if call.setting("mask_zero") else None)
+    return MaskedNode(y, call.node("not_equal", call.x, call.constant(0)) if call.setting("mask_zero") else None)
 
 
 @_layer("Masking")
-def _masking(call: Call) -> Tensor:
+def _masking(call: LayerCall) -> MaskedNode:
     mask = call.node("any", call.node("not_equal", call.x, call.constant(call.setting("mask_value", 0.0))), axis=-1)
-    return Tensor(call.node("multiply", call.x, call.node("expand_dims", mask, axis=-1)), mask)
+    return MaskedNode(call.node("multiply", call.x, call.node("expand_dims", mask, axis=-1)), mask)
 
 
 @_layer("(CuDNN|)(LSTM|GRU|SimpleRNN)")
-def _recurrent(call: Call, cudnn: str, cell: str) -> list[Tensor]:
+def _recurrent(call: LayerCall, cudnn: str, cell: str) -> list[MaskedNode]:
     x, *states = (tensor.node for tensor in (*call.tensors, *tensors_in(call.keyword("initial_state"))))
     kernels = {role: call.needed_weight(role) for role in ("kernel", "recurrent_kernel")}
     if cudnn:
@@ -321,25 +323,25 @@ def _recurrent(call: Call, cudnn: str, cell: str) -> list[Tensor]:
         **kernels,
     )
     sequence, *last_states = (call.node("item", results, number=number) for number in range(3 if cell == "LSTM" else 2))
-    output = Tensor(sequence, mask) if call.setting("return_sequences") else Tensor(last_states[0])
-    return [output, *map(Tensor, last_states if call.setting("return_state") else ())]
+    output = MaskedNode(sequence, mask) if call.setting("return_sequences") else MaskedNode(last_states[0])
+    return [output, *map(MaskedNode, last_states if call.setting("return_state") else ())]
 
 
 @_layer("RNN")
-def _around_a_cell(call: Call) -> list[Tensor]:
+def _around_a_cell(call: LayerCall) -> list[MaskedNode]:
     cell = _json.as_object(call.setting("cell"))
     names = ("return_sequences", "return_state", "go_backwards", "stateful", "zero_output_for_mask")
     config = _json.as_object(cell.get("config")) | {name: call.setting(name) for name in names}
     return _wrapped(call, {"class_name": _json.as_text(cell.get("class_name")).removesuffix("Cell"), "config": config})
 
 
-def _wrapped(call: Call, layer: _json.Object, part: str | None = None, **overrides: object) -> list[Tensor]:
+def _wrapped(call: LayerCall, layer: _json.Object, part: str | None = None, **overrides: object) -> list[MaskedNode]:
     inner = call.within(_json.as_object(layer.get("config")) | overrides, part)
     return build(_json.as_text(layer.get("class_name")), inner)
 
 
 @_layer("Bidirectional")
-def _bidirectional(call: Call) -> list[Tensor]:
+def _bidirectional(call: LayerCall) -> list[MaskedNode]:
     if len(call.tensors) > 1 or call.keyword("initial_state"):
         raise NotKnownError
     layer = _json.as_object(call.setting("layer"))
@@ -355,20 +357,20 @@ def _bidirectional(call: Call) -> list[Tensor]:
         call.setting("merge_mode")
     ]
     outputs = [call.node(merge, *both)] if merge else both
-    return [*(Tensor(each, forward.mask) for each in outputs), *forward_states, *backward_states]
+    return [*(MaskedNode(each, forward.mask) for each in outputs), *forward_states, *backward_states]
 
 
 @_layer("TimeDistributed")
-def _time_distributed(call: Call) -> Tensor:
+def _time_distributed(call: LayerCall) -> MaskedNode:
     x, mask = call.x, call.mask
-    call.arguments = [Tensor(call.node("merge_time", x))]
+    call.arguments = [MaskedNode(call.node("merge_time", x))]
     call.keyword("mask")
     (y,) = _wrapped(call, _json.as_object(call.setting("layer")))
-    return Tensor(call.node("split_time", y.node, call.node("shape", x)), mask)
+    return MaskedNode(call.node("split_time", y.node, call.node("shape", x)), mask)
 
 
 @_layer("MultiHeadAttention")
-def _multi_head_attention(call: Call) -> Tensor:
+def _multi_head_attention(call: LayerCall) -> MaskedNode:
     query, value, *keys = (*call.tensors, *tensors_in([call.keyword("value"), call.keyword("key")]))
     if call.for_each_axis("attention_axes", 1) != (1,):
         raise NotKnownError
@@ -391,11 +393,11 @@ def _multi_head_attention(call: Call) -> Tensor:
         is_causal=call.keyword("use_causal_mask") or None,
         dropout=call.setting("dropout") or None,
     )
-    return Tensor(projected("output", attended, axes=2), query.mask)
+    return MaskedNode(projected("output", attended, axes=2), query.mask)
 
 
 @_layer("Attention")
-def _attention(call: Call) -> Tensor:
+def _attention(call: LayerCall) -> MaskedNode:
     query, value, *keys = call.tensors
     if call.setting("score_mode", "dot") != "dot":
         raise NotKnownError
@@ -409,4 +411,4 @@ def _attention(call: Call) -> Tensor:
         is_causal=call.keyword("use_causal_mask") or call.setting("causal") or None,
         dropout=call.setting("dropout") or None,
     )
-    return Tensor(y, query.mask)
+    return MaskedNode(y, query.mask)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfadam._graph.keras_call import Call, NotKnownError, Tensor, tensors_in
+from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
 from tfadam.checkpoint import _json
 
 # The op of each name, and the keywords that it may take, in the order of their positions.
@@ -36,7 +36,7 @@ _WITH_ATTRIBUTES: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
-def build(function: str, call: Call) -> list[Tensor]:
+def build(function: str, call: LayerCall) -> list[MaskedNode]:
     """`function` is a class of Keras 3, such as "TrueDivide", or a path in TensorFlow, such as "math.reduce_mean"."""
     name = function.rpartition(".")[2].replace("_", "").lower()
     arguments = [*call.arguments, *(value for keyword in _OPERANDS if (value := call.keyword(keyword)) is not None)]
@@ -59,7 +59,7 @@ def build(function: str, call: Call) -> list[Tensor]:
     else:
         raise NotKnownError
     call.check_all_was_read()
-    return [Tensor(y)]
+    return [MaskedNode(y)]
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ _WITHOUT_EFFECT = frozenset({
 })  # fmt: skip
 
 
-class Row(NamedTuple):
+class Translation(NamedTuple):
     """How one of TensorFlow's ops becomes one of ours."""
 
     op: str
@@ -48,28 +48,28 @@ _RESIZE = _same("align_corners", "half_pixel_centers")
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "Any", "All")
 _ADJOINTS = {"adj_x": "transpose_a", "adj_y": "transpose_b"}
 _SLICE_MASKS = _same("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
-ROWS = {
-    **{theirs: Row(ours) for theirs, ours in _PLAIN.items()},
-    **{name: Row(name.lower(), attributes={"keep_dims": "keepdims"}) for name in _REDUCTIONS},
-    **dict.fromkeys(("BatchMatMul", "BatchMatMulV2"), Row("matmul", attributes=_ADJOINTS)),
-    **dict.fromkeys(("Gather", "GatherV2", "ResourceGather"), Row("embedding", ["embeddings", "", "axis"])),
-    "MatMul": Row("matmul", attributes=_same("transpose_a", "transpose_b")),
-    "Einsum": Row("einsum", attributes=_same("equation")),
-    "LeakyRelu": Row("leaky_relu", attributes={"alpha": "negative_slope"}),
-    "LRN": Row("local_response_norm", attributes=_same("depth_radius", "bias", "alpha", "beta")),
-    "Cast": Row("cast", attributes={"DstT": "dtype"}),
-    "Squeeze": Row("squeeze", attributes={"squeeze_dims": "axis"}),
-    "Pack": Row("stack", attributes=_same("axis")),
-    "Unpack": Row("unstack", attributes=_same("axis"), has_several_outputs=True),
-    "Concat": Row("concatenate", ["axis"]),
-    "Split": Row("split", ["axis"], {"num_split": "count"}, has_several_outputs=True),
-    "SplitV": Row("split", ["", "sizes", "axis"], {"num_split": "count"}, has_several_outputs=True),
-    "StridedSlice": Row("strided_slice", attributes=_SLICE_MASKS),
-    "MirrorPad": Row("pad", attributes=_same("mode")),
-    "BroadcastTo": Row("fill", ["value"]),
-    "OneHot": Row("one_hot", attributes=_same("axis")),
-    "ResizeNearestNeighbor": Row("resize", ["", "size"], _RESIZE, {"method": "nearest"}),
-    "ResizeBilinear": Row("resize", ["", "size"], _RESIZE, {"method": "bilinear"}),
+TRANSLATIONS = {
+    **{theirs: Translation(ours) for theirs, ours in _PLAIN.items()},
+    **{name: Translation(name.lower(), attributes={"keep_dims": "keepdims"}) for name in _REDUCTIONS},
+    **dict.fromkeys(("BatchMatMul", "BatchMatMulV2"), Translation("matmul", attributes=_ADJOINTS)),
+    **dict.fromkeys(("Gather", "GatherV2", "ResourceGather"), Translation("embedding", ["embeddings", "", "axis"])),
+    "MatMul": Translation("matmul", attributes=_same("transpose_a", "transpose_b")),
+    "Einsum": Translation("einsum", attributes=_same("equation")),
+    "LeakyRelu": Translation("leaky_relu", attributes={"alpha": "negative_slope"}),
+    "LRN": Translation("local_response_norm", attributes=_same("depth_radius", "bias", "alpha", "beta")),
+    "Cast": Translation("cast", attributes={"DstT": "dtype"}),
+    "Squeeze": Translation("squeeze", attributes={"squeeze_dims": "axis"}),
+    "Pack": Translation("stack", attributes=_same("axis")),
+    "Unpack": Translation("unstack", attributes=_same("axis"), has_several_outputs=True),
+    "Concat": Translation("concatenate", ["axis"]),
+    "Split": Translation("split", ["axis"], {"num_split": "count"}, has_several_outputs=True),
+    "SplitV": Translation("split", ["", "sizes", "axis"], {"num_split": "count"}, has_several_outputs=True),
+    "StridedSlice": Translation("strided_slice", attributes=_SLICE_MASKS),
+    "MirrorPad": Translation("pad", attributes=_same("mode")),
+    "BroadcastTo": Translation("fill", ["value"]),
+    "OneHot": Translation("one_hot", attributes=_same("axis")),
+    "ResizeNearestNeighbor": Translation("resize", ["", "size"], _RESIZE, {"method": "nearest"}),
+    "ResizeBilinear": Translation("resize", ["", "size"], _RESIZE, {"method": "bilinear"}),
 }  # fmt: skip
 
 
@@ -78,13 +78,18 @@ def build(name: str, op: str, inputs: list[Node], stored: Mapping[str, object]) 
     attributes = {key: value for key, value in stored.items() if key not in _WITHOUT_EFFECT and not key.startswith("_")}
     if op == "ConcatV2":
         node = Node.of(name, "concatenate", *inputs[:-1], axis=inputs[-1])
-    elif op in ROWS:
-        row = ROWS[op]
-        keywords = [*row.inputs, *[""] * len(inputs)]
+    elif op in TRANSLATIONS:
+        translation = TRANSLATIONS[op]
+        keywords = [*translation.inputs, *[""] * len(inputs)]
         named = {keyword: each for keyword, each in zip(keywords, inputs) if keyword}
-        own = {ours: attributes.pop(theirs, None) for theirs, ours in row.attributes.items()}
+        own = {ours: attributes.pop(theirs, None) for theirs, ours in translation.attributes.items()}
         node = Node.of(
-            name, row.op, *(each for keyword, each in zip(keywords, inputs) if not keyword), **named, **own, **row.fixed
+            name,
+            translation.op,
+            *(each for keyword, each in zip(keywords, inputs) if not keyword),
+            **named,
+            **own,
+            **translation.fixed,
         )
     elif op in _OF_IMAGES:
         node = _of_images(name, _OF_IMAGES[op], inputs, attributes)
@@ -93,7 +98,7 @@ def build(name: str, op: str, inputs: list[Node], stored: Mapping[str, object]) 
     return None if any(attributes.values()) else node
 
 
-class _Image(NamedTuple):
+class _ImageOp(NamedTuple):
     """What an op with a `data_format` has in common with the others."""
 
     name: str
@@ -116,25 +121,25 @@ class _Image(NamedTuple):
         return {"padding": padding, "strides": self.spatial("strides")}
 
 
-def _of_images(name: str, builder: Callable[[_Image], Node], inputs: list[Node], attributes: dict[str, Any]) -> Node:
+def _of_images(name: str, builder: Callable[[_ImageOp], Node], inputs: list[Node], attributes: dict[str, Any]) -> Node:
     is_channels_first = str(attributes.pop("data_format", "")).startswith("NC")
     x, *others = inputs[::-1] if builder is _transposed_convolution else inputs
     if not is_channels_first:
-        return builder(_Image(name, x, others, attributes, is_channels_first))
+        return builder(_ImageOp(name, x, others, attributes, is_channels_first))
     x = Node.of(name, "move_axis", x, source=1, destination=-1)
-    y = builder(_Image(name, x, others, attributes, is_channels_first))
+    y = builder(_ImageOp(name, x, others, attributes, is_channels_first))
     return Node.of(name, "move_axis", y, source=-1, destination=1)
 
 
-def _convolution(op: str) -> Callable[[_Image], Node]:
-    def builder(image: _Image) -> Node:
+def _convolution(op: str) -> Callable[[_ImageOp], Node]:
+    def builder(image: _ImageOp) -> Node:
         rates = image.spatial("dilations", otherwise="strides")
         return Node.of(image.name, op, image.x, kernel=image.others[0], dilation_rate=rates, **image.window())
 
     return builder
 
 
-def _transposed_convolution(image: _Image) -> Node:
+def _transposed_convolution(image: _ImageOp) -> Node:
     kernel, shape = image.others
     rates = image.spatial("dilations", otherwise="strides")
     if image.is_channels_first:
@@ -150,21 +155,21 @@ def _transposed_convolution(image: _Image) -> Node:
     )
 
 
-def _pooling(op: str) -> Callable[[_Image], Node]:
+def _pooling(op: str) -> Callable[[_ImageOp], Node]:
     return lambda image: Node.of(image.name, op, image.x, window=image.spatial("ksize"), **image.window())
 
 
-def _batch_norm(image: _Image) -> Node:
+def _batch_norm(image: _ImageOp) -> Node:
     weights = dict(zip(("gamma", "beta", "moving_mean", "moving_variance"), image.others))
     op = "batch_norm" if "moving_mean" in weights else "norm_of_this_batch"
     return Node.of(image.name, op, image.x, epsilon=image.attributes.pop("epsilon", 1e-4), **weights)
 
 
-def _by_blocks(op: str) -> Callable[[_Image], Node]:
+def _by_blocks(op: str) -> Callable[[_ImageOp], Node]:
     return lambda image: Node.of(image.name, op, image.x, block_size=image.attributes.pop("block_size"))
 
 
-_OF_IMAGES: dict[str, Callable[[_Image], Node]] = {
+_OF_IMAGES: dict[str, Callable[[_ImageOp], Node]] = {
     **dict.fromkeys(("Conv2D", "Conv3D"), _convolution("convolution")),
     **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), _transposed_convolution),
     **dict.fromkeys(("MaxPool", "MaxPool3D"), _pooling("max_pool")),

@@ -179,7 +179,7 @@ def _checked_exclusions(given: Iterable[str], params: Mapping[str, Array]) -> fr
 
 
 def _zeros_like(weights: Array) -> Array:
-    """A moment in the layout of its weights. Unlike `np.zeros_like`, it takes memory only as it is used."""
+    """Returns a moment whose axes lie in memory as the weights' do. It takes memory only as it is used."""
     outermost_first = np.argsort([-abs(stride) for stride in weights.strides], kind="stable")
     zeros = np.zeros([weights.shape[axis] for axis in outermost_first], _state.moment_dtype(weights.dtype))
     return zeros.transpose(np.argsort(outermost_first))

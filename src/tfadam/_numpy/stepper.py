@@ -1,4 +1,4 @@
-"""One step over NumPy arrays: each variable takes the way to the CPU kernel that its memory layout allows."""
+"""One step over NumPy arrays: each variable takes the way to the CPU kernel that its strides allow."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class _BatchKey(NamedTuple):
     decays: bool
 
 
-class _Variable:
+class _Parameter:
     def __init__(self, name: str, state: VariableState[Array], decays: bool, shares_memory: bool) -> None:
         self.name = name
         self.decays = decays
@@ -51,7 +51,7 @@ def _element_strides(array: Array) -> list[float]:
     return [stride / array.itemsize for size, stride in zip(array.shape, array.strides) if size > 1]
 
 
-class _Task(NamedTuple):
+class _Work(NamedTuple):
     work: ContiguousBatch | StridedVariable | SparseVariable
     decays: bool
 
@@ -59,7 +59,7 @@ class _Task(NamedTuple):
 class _Members(NamedTuple):
     """The variables of one batch in this step, and where their gradients are."""
 
-    variables: list[_Variable]
+    variables: list[_Parameter]
     gradient_addresses: list[int]
 
 
@@ -68,7 +68,7 @@ class Stepper:
         spans = {name: memory.span_of_array(state.w) for name, state in states.items()}
         self._weight_spans = memory.Spans(list(spans.values()))
         self._variables = [
-            _Variable(
+            _Parameter(
                 name,
                 state,
                 decays=name not in excluded_from_decay,
@@ -76,7 +76,7 @@ class Stepper:
             )
             for name, state in states.items()
         ]
-        self._last_batches: dict[_BatchKey, tuple[list[_Variable], ContiguousBatch]] = {}
+        self._last_batches: dict[_BatchKey, tuple[list[_Parameter], ContiguousBatch]] = {}
 
     def step(self, grads: list[Gradient], settings: Settings, clock: Clock, count_it: NativeCall) -> None:
         tasks = self._tasks(grads)
@@ -101,7 +101,7 @@ class Stepper:
 
         _interrupts.aside(in_python)
 
-    def _tasks(self, grads: list[Gradient]) -> list[_Task]:
+    def _tasks(self, grads: list[Gradient]) -> list[_Work]:
         """Check every gradient. One that is converted replaces the original in `grads`, which keeps it alive."""
         tasks = []
         batches: dict[_BatchKey, _Members] = {}
@@ -111,7 +111,7 @@ class Stepper:
             if not variable.callers_array.flags.writeable:
                 raise gradients.read_only(variable.name)
             if isinstance(g, IndexedSlices):
-                tasks.append(_Task(self._sparse(variable, g), variable.decays))
+                tasks.append(_Work(self._sparse(variable, g), variable.decays))
                 continue
             if type(g) is not np.ndarray or g.dtype is not variable.dtype or g.shape != variable.shape:
                 g = gradients.checked_dense(variable.name, g, variable.state.w)
@@ -120,7 +120,7 @@ class Stepper:
             start = address(g)
             if g.strides != variable.batch_strides or self._weight_spans.count_overlapping(start, start + g.nbytes) > 0:
                 tasks.append(
-                    _Task(StridedVariable(variable.state, self._apart_from_weights(g), _POOL), variable.decays)
+                    _Work(StridedVariable(variable.state, self._apart_from_weights(g), _POOL), variable.decays)
                 )
                 continue
             members = batches.get(variable.batch_key)
@@ -128,9 +128,9 @@ class Stepper:
                 members = batches[variable.batch_key] = _Members([], [])
             members.variables.append(variable)
             members.gradient_addresses.append(start)
-        return tasks + [_Task(self._batch(key, members), key.decays) for key, members in batches.items()]
+        return tasks + [_Work(self._batch(key, members), key.decays) for key, members in batches.items()]
 
-    def _sparse(self, variable: _Variable, gradient: IndexedSlices) -> SparseVariable:
+    def _sparse(self, variable: _Parameter, gradient: IndexedSlices) -> SparseVariable:
         slices = gradients.checked_sparse(variable.name, gradient, variable.state.w)
         return SparseVariable(
             variable.state, self._apart_from_weights(slices.values), slices.indices[np.newaxis], _POOL
@@ -157,7 +157,7 @@ class Stepper:
         return gradient.copy() if self._weight_spans.count_overlapping(span.start, span.end) > 0 else gradient
 
 
-def _norm_scales(tasks: Sequence[_Task], settings: Settings) -> list[Number]:
+def _norm_scales(tasks: Sequence[_Work], settings: Settings) -> list[Number]:
     sums_of_squares = [task.work.sums_of_squares(settings) for task in tasks]
     with np.errstate(invalid="ignore"):
         return _clipping.norm_scales(

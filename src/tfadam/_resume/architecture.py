@@ -19,8 +19,11 @@ def read(contents: Contents) -> Graph:
     source = contents.source
     weights = stored_layers.variables_in(contents)
     if source.config:
-        is_keras_3 = source.keras_version.startswith("3") or "'batch_shape'" in str(source.config)
-        graph = from_keras.read(source.config, _by_layer(weights), is_keras_3, _in_words(source.training.get("loss")))
+        model = source.keras_model
+        is_keras_3 = source.keras_version.startswith("3") or any(
+            "batch_shape" in each.config for _, each in model.walk()
+        )
+        graph = from_keras.read(model, _by_layer(weights), is_keras_3, _in_words(source.training.get("loss")))
         placed = {node.attributes["key"] for node in graph.nodes if node.op == "weight"}
         strays = [each.name for each in weights if each.name not in placed and not each.place.graph_name]
         if strays and any(node.op == "unknown" for node in graph.nodes):

@@ -8,7 +8,7 @@ from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._rule import Number
 from tfadam._settings import CLIP_LIMITS, Settings, is_plain_number
 from tfadam.checkpoint._optimizers.inventory import Topic
-from tfadam.checkpoint._read import StoredAdam, found_of
+from tfadam.checkpoint._read import StoredAdam, record_of
 
 _COMPARED = ("variant", "learning_rate", "beta1", "beta2", "epsilon", "weight_decay", "nesterov", "lazy", *CLIP_LIMITS)
 _STEPS_AHEAD = (0, 1, 10, 100, 1000)
@@ -18,13 +18,13 @@ def between(
     state: StoredAdam, groups: Sequence[Settings], step: int | None, written: Collection[str] = ()
 ) -> Iterator[OpenPoint]:
     """Yields a point for each setting that the file states and some group lacks, but for those that are `written`."""
-    found = found_of(state)
+    adam = record_of(state)
     # Only a configuration or a graph shows that a run did without decay or clipping.
     is_complete = "epsilon" not in state.assumed
     unknown = {*written, *state.assumed}
-    if Topic.DECAY in found.unsupported:
+    if Topic.DECAY in adam.unsupported:
         unknown.add("weight_decay")
-    if Topic.CLIPPING in found.unsupported or Topic.GRADIENTS in found.unsupported:
+    if Topic.CLIPPING in adam.unsupported or Topic.GRADIENTS in adam.unsupported:
         unknown.update(CLIP_LIMITS)
     for name in _COMPARED:
         if name in unknown or (name not in state.settings and (name == "learning_rate" or not is_complete)):

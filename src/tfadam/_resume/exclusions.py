@@ -9,14 +9,15 @@ from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
 from tfadam._resume.settings import EXCLUSIONS
 from tfadam.checkpoint._formats.source import Naming
-from tfadam.checkpoint._optimizers import object_based
 from tfadam.checkpoint._optimizers.keras import h5, layer_groups
 from tfadam.checkpoint._read import Contents
 
 OF_BERT = ("LayerNorm", "layer_norm", "bias")
 
 
-def not_decayed(contents: Contents, found: Match, model: Model, entries: Collection[str], are_given: bool) -> set[str]:
+def not_decayed(
+    contents: Contents, matched: Match, model: Model, entries: Collection[str], are_given: bool
+) -> set[str]:
     """Returns names in the model. An entry is a stored key, a name in the model, or else a pattern."""
     names = {model.aliases.get(entry, entry) for entry in entries} & model.shapes.keys()
     keys = set(entries) & contents.source.tensors.keys()
@@ -24,16 +25,16 @@ def not_decayed(contents: Contents, found: Match, model: Model, entries: Collect
     if patterns and are_given:
         written = _names_as_written(contents)
         keys |= {key for key, name in written.items() if any(_is_in(pattern, name) for pattern in patterns)}
-        if not names and keys.isdisjoint(link.key for link in found.links):
+        if not names and keys.isdisjoint(link.key for link in matched.links):
             raise ValueError(
                 f"{EXCLUSIONS} has {listed(patterns)}, which no weight's name contains. The run's variables had names "
                 f"such as {listed(dict.fromkeys(written.values()), 3)}. Nothing was changed."
             )
-    for name, links in report.by_name(found.links).items():
+    for name, links in report.by_name(matched.links).items():
         if len({link.key in keys for link in links}) > 1 and name not in names:
             problem = f"only some of {listed(link.key for link in links)} decay, but {name!r} holds them all"
             raise pairing.misfit_error(contents, [problem])
-    return names | {link.name for link in found.links if link.key in keys}
+    return names | {link.name for link in matched.links if link.key in keys}
 
 
 def _is_in(pattern: str, name: str) -> bool:
@@ -49,7 +50,7 @@ def _names_as_written(contents: Contents) -> dict[str, str]:
     weights = stored_layers.variables_in(contents)
     is_keras_3 = source.keras_version.startswith("3")
     if source.naming is Naming.OBJECT_GRAPH:
-        full_names = object_based.graph_of(source).full_names
+        full_names = source.object_graph.full_names
         is_keras_3 = any(name.endswith("_momentum") for name in full_names.values())
         names = {each.name: f"{full_names.get(each.name, each.name)}:0" for each in weights}
     elif source.naming is Naming.KERAS_H5:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfadam._graph import OPERATIONS
 from tfadam._resume import report
-from tfadam._resume.forced import Rivals
+from tfadam._resume.forced import Lookalikes
 from tfadam._resume.layers import Model
 from tfadam._resume.links import Evidence, Links
 from tfadam._resume.match import Match
@@ -113,7 +113,7 @@ class Expectation:
         return ""
 
 
-def _pairings(groups: Sequence[Rivals]) -> Iterator[dict[str, str]]:
+def _pairings(groups: Sequence[Lookalikes]) -> Iterator[dict[str, str]]:
     """Yields entries of `names` for each way to pair the groups, first that of their own order."""
     orders = [itertools.islice(itertools.permutations(group.in_model), _MOST_PAIRINGS + 1) for group in groups]
     for chosen in itertools.product(*orders):

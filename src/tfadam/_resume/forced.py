@@ -14,7 +14,7 @@ from tfadam._resume.order import Strength
 from tfadam._resume.vocabulary import Vocabulary
 
 
-class Rivals(NamedTuple):
+class Lookalikes(NamedTuple):
     """Layers of one kind and shape, on both sides."""
 
     stored: list[Layer]
@@ -24,8 +24,8 @@ class Rivals(NamedTuple):
     def is_balanced(self) -> bool:
         return len(self.stored) == len(self.in_model)
 
-    def divided(self, label: Callable[[Layer], Hashable]) -> dict[Hashable, "Rivals"]:
-        groups: dict[Hashable, Rivals] = defaultdict(lambda: Rivals([], []))
+    def divided(self, label: Callable[[Layer], Hashable]) -> dict[Hashable, "Lookalikes"]:
+        groups: dict[Hashable, Lookalikes] = defaultdict(lambda: Lookalikes([], []))
         for layer in self.stored:
             groups[label(layer)].stored.append(layer)
         for layer in self.in_model:
@@ -34,28 +34,28 @@ class Rivals(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class ForcedPairs:
     partners: dict[Layer, Layer] = field(default_factory=dict)  # from the stored layer to the model's
     evidence: dict[Layer, Evidence] = field(default_factory=dict)  # by stored layer
-    ambiguous: list[Rivals] = field(default_factory=list)
-    contradictory: list[Rivals] = field(default_factory=list)  # their names and their order disagree
-    by_assumed_order: list[Rivals] = field(default_factory=list)
+    ambiguous: list[Lookalikes] = field(default_factory=list)
+    contradictory: list[Lookalikes] = field(default_factory=list)  # their names and their order disagree
+    by_assumed_order: list[Lookalikes] = field(default_factory=list)
 
-    def add(self, rivals: Rivals, evidence: Evidence) -> None:
-        self.partners.update(zip(rivals.stored, rivals.in_model))
-        self.evidence.update(dict.fromkeys(rivals.stored, evidence))
+    def add(self, lookalikes: Lookalikes, evidence: Evidence) -> None:
+        self.partners.update(zip(lookalikes.stored, lookalikes.in_model))
+        self.evidence.update(dict.fromkeys(lookalikes.stored, evidence))
 
 
-def pair_up(groups: Iterable[Rivals], vocabulary: Vocabulary, forward: ForwardPass | None) -> Outcome:
+def pair_up(groups: Iterable[Lookalikes], vocabulary: Vocabulary, forward: ForwardPass | None) -> ForcedPairs:
     """Pairs by a unique kind and shape, then by the names that people gave, and then by order."""
-    outcome = Outcome()
-    for rivals in groups:
-        if len(rivals.stored) == len(rivals.in_model) == 1:
-            outcome.add(rivals, Evidence.SHAPE)
+    outcome = ForcedPairs()
+    for lookalikes in groups:
+        if len(lookalikes.stored) == len(lookalikes.in_model) == 1:
+            outcome.add(lookalikes, Evidence.SHAPE)
             continue
-        by_names = _divided_by_names(rivals, vocabulary)
-        if len(by_names) > 1 and _order_contradicts(rivals, by_names, forward):
-            outcome.contradictory.append(rivals)
+        by_names = _divided_by_names(lookalikes, vocabulary)
+        if len(by_names) > 1 and _order_contradicts(lookalikes, by_names, forward):
+            outcome.contradictory.append(lookalikes)
             continue
         for part in by_names:
             if not (part.is_balanced and part.stored):
@@ -63,18 +63,18 @@ def pair_up(groups: Iterable[Rivals], vocabulary: Vocabulary, forward: ForwardPa
             if len(part.stored) == 1:
                 outcome.add(part, Evidence.NAME)
             elif in_order := _in_order(part, forward):
-                outcome.add(in_order.rivals, Evidence.ORDER)
-                outcome.by_assumed_order += [] if in_order.is_forced else [in_order.rivals]
+                outcome.add(in_order.lookalikes, Evidence.ORDER)
+                outcome.by_assumed_order += [] if in_order.is_forced else [in_order.lookalikes]
             else:
                 outcome.ambiguous.append(part)
     return outcome
 
 
-def _divided_by_names(rivals: Rivals, vocabulary: Vocabulary) -> list[Rivals]:
+def _divided_by_names(lookalikes: Lookalikes, vocabulary: Vocabulary) -> list[Lookalikes]:
     """A name counts if as many layers bear it on either side. The others stay together."""
     parts = []
-    rest = Rivals([], [])
-    for name, group in rivals.divided(vocabulary.label).items():
+    rest = Lookalikes([], [])
+    for name, group in lookalikes.divided(vocabulary.label).items():
         if name and group.is_balanced:
             parts.append(group)
         else:
@@ -84,22 +84,25 @@ def _divided_by_names(rivals: Rivals, vocabulary: Vocabulary) -> list[Rivals]:
 
 
 class _InOrder(NamedTuple):
-    rivals: Rivals
+    lookalikes: Lookalikes
     is_forced: bool
 
 
-def _in_order(rivals: Rivals, forward: ForwardPass | None) -> _InOrder | None:
+def _in_order(lookalikes: Lookalikes, forward: ForwardPass | None) -> _InOrder | None:
     """A chain can run in one order only, so any running order of the other side forces the pairing."""
-    stored = order.sort([layer.position for layer in rivals.stored])
-    in_model = (forward and _order_in_the_pass(rivals.in_model, forward)) or order.sort(
-        [layer.position for layer in rivals.in_model]
+    stored = order.sort([layer.position for layer in lookalikes.stored])
+    in_model = (forward and _order_in_the_pass(lookalikes.in_model, forward)) or order.sort(
+        [layer.position for layer in lookalikes.in_model]
     )
     if stored is None or in_model is None:
         return None
     (stored_indices, stored_strength), (model_indices, model_strength) = stored, in_model
     strengths = {stored_strength, model_strength}
     return _InOrder(
-        Rivals([rivals.stored[index] for index in stored_indices], [rivals.in_model[index] for index in model_indices]),
+        Lookalikes(
+            [lookalikes.stored[index] for index in stored_indices],
+            [lookalikes.in_model[index] for index in model_indices],
+        ),
         is_forced=Strength.CHAIN in strengths and Strength.ASSUMED not in strengths,
     )
 
@@ -119,9 +122,9 @@ def _order_in_the_pass(layers: Sequence[Layer], forward: ForwardPass) -> tuple[l
     return indices, Strength.CHAIN if all(itertools.starmap(feeds, itertools.pairwise(indices))) else Strength.RUNNING
 
 
-def _order_contradicts(rivals: Rivals, by_names: list[Rivals], forward: ForwardPass | None) -> bool:
-    in_order = _in_order(rivals, forward) if rivals.is_balanced else None
+def _order_contradicts(lookalikes: Lookalikes, by_names: list[Lookalikes], forward: ForwardPass | None) -> bool:
+    in_order = _in_order(lookalikes, forward) if lookalikes.is_balanced else None
     if in_order is None or not in_order.is_forced:
         return False
     part_of = {layer: number for number, part in enumerate(by_names) for layer in (*part.stored, *part.in_model)}
-    return any(part_of[first] != part_of[second] for first, second in zip(*in_order.rivals))
+    return any(part_of[first] != part_of[second] for first, second in zip(*in_order.lookalikes))

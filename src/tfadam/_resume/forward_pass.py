@@ -38,7 +38,7 @@ class Value:
         return f"{self.name}({shown})" if shown else self.name
 
 
-class Use(NamedTuple):
+class UsePosition(NamedTuple):
     rank: int  # among the pass's uses of weights
     upstream: int  # a bit for the rank of each use that leads to it
 
@@ -76,14 +76,14 @@ class ForwardPass:
         return uses
 
     @functools.cached_property
-    def first_uses(self) -> dict[str, Use]:
+    def first_uses(self) -> dict[str, UsePosition]:
         ranks = {value: rank for rank, value in enumerate(self.uses)}
         upstream: dict[Value, int] = {}
-        found: dict[str, Use] = {}
+        found: dict[str, UsePosition] = {}
         for value in self.values:
             upstream[value] = functools.reduce(operator.or_, (upstream[each] for each in value.operands), 0)
             for name in self.uses.get(value, ()):
-                found.setdefault(name, Use(ranks[value], upstream[value]))
+                found.setdefault(name, UsePosition(ranks[value], upstream[value]))
             if value in ranks:
                 upstream[value] |= 1 << ranks[value]
         return found

@@ -9,7 +9,7 @@ from tfadam._messages import listed
 from tfadam._resume import corrections as given
 from tfadam._resume import forced, layouts, links, refusals, variables
 from tfadam._resume.corrections import Corrections
-from tfadam._resume.forced import Rivals
+from tfadam._resume.forced import Lookalikes
 from tfadam._resume.layers import LOOSE, Constant, Kind, Layer, Model
 from tfadam._resume.links import Evidence, Link, Links
 from tfadam._resume.open_points import OpenPoint, Word
@@ -20,7 +20,7 @@ from tfadam.checkpoint._optimizers.inventory import Partitions
 _RECURRENT = (Kind.LSTM, Kind.GRU, Kind.RNN)
 
 
-class Stored(NamedTuple):
+class StoredModel(NamedTuple):
     """What a checkpoint offers."""
 
     layers: Sequence[Layer]
@@ -36,11 +36,11 @@ class Match(NamedTuple):
     open_points: list[OpenPoint]
     problems: list[str]  # if there are any, the links are incomplete
     flagged_frozen: set[str]  # the names of the weights whose stored layer is not trainable
-    undecided: Sequence[Rivals] = ()  # layers that could be paired in several ways
+    undecided: Sequence[Lookalikes] = ()  # layers that could be paired in several ways
     notes: Sequence[str] = ()  # what is unchecked, and what the model leaves to its loss or its loader
 
 
-def automatic(stored: Stored, model: Model, corrections: Corrections, proven: Links) -> Match:
+def automatic(stored: StoredModel, model: Model, corrections: Corrections, proven: Links) -> Match:
     """Pairs what numbers have not. Every weight on either side must find its place."""
     proven_keys = {link.key for link in proven.links}
     proven_names = {link.name for link in proven.links} | {each.name for each in proven.constants}
@@ -53,7 +53,7 @@ def automatic(stored: Stored, model: Model, corrections: Corrections, proven: Li
     settled_keys = corrections.tensors.keys() | corrections.skipped_keys | proven_keys
     settled_names = {*corrections.tensors.values(), *corrections.kept_names, *proven_names}
     partnered = {*known, *known.values()}
-    free = Rivals(
+    free = Lookalikes(
         stored=[each for each in layers if each not in partnered and settled_keys.isdisjoint(each.tensor_names())],
         in_model=[
             each for each in model.layers if each not in partnered and settled_names.isdisjoint(each.tensor_names())
@@ -65,11 +65,11 @@ def automatic(stored: Stored, model: Model, corrections: Corrections, proven: Li
         layer for group in (*by_layers.ambiguous, *by_layers.contradictory) for side in group for layer in side
     }
     taken = {*partnered, *by_layers.partners, *by_layers.partners.values(), *unresolved}
-    remaining = Rivals(
+    remaining = Lookalikes(
         stored=[each for layer in layers if layer not in taken for each in _tensors_of(layer, settled_keys)],
         in_model=[each for layer in model.layers if layer not in taken for each in _tensors_of(layer, settled_names)],
     )
-    by_tensors = forced.pair_up(_tensor_rivals(remaining), Vocabulary(*remaining), model.forward)
+    by_tensors = forced.pair_up(_tensor_lookalikes(remaining), Vocabulary(*remaining), model.forward)
 
     own = _connect(known | by_layers.partners | by_tensors.partners, stored, model, open_entries)
     evidence = {
@@ -81,19 +81,19 @@ def automatic(stored: Stored, model: Model, corrections: Corrections, proven: Li
     ambiguous = by_layers.ambiguous + by_tensors.ambiguous
     assumed = by_layers.by_assumed_order + by_tensors.by_assumed_order
     made.refusals += map(refusals.contradiction, contradictory)
-    made.refusals += [refusals.ambiguity(rivals, model) for rivals in ambiguous]
+    made.refusals += [refusals.ambiguity(lookalikes, model) for lookalikes in ambiguous]
     if assumed:
         made.open_points.append(OpenPoint(Word.ORDER, refusals.assumed_order(assumed, model)))
     unresolved.update(layer for group in (*ambiguous, *contradictory) for side in group for layer in side)
     explained = {name for layer in (*unresolved, *made.refused) for name in layer.tensor_names()}
-    left_over = _left_over(Rivals(list(layers), model.layers), made, corrections, explained | set(stored.optional))
+    left_over = _left_over(Lookalikes(list(layers), model.layers), made, corrections, explained | set(stored.optional))
     _link_by_given_layouts(left_over, made, stored, model, corrections)
     if left_over.stored or left_over.in_model:
         made.refusals.append(refusals.left_over(left_over))
     return _finished(made, stored, model, corrections)._replace(undecided=[*assumed, *ambiguous, *contradictory])
 
 
-def as_named(stored: Stored, model: Model, corrections: Corrections, proven: Links) -> Match:
+def as_named(stored: StoredModel, model: Model, corrections: Corrections, proven: Links) -> Match:
     """Only what `names` places. A layer that is named in part is filled in part."""
     partners = _given_partners(_as_the_model_has_them(stored.layers, model, corrections), model, corrections)
     made = _connect(partners, stored, model, corrections)
@@ -110,7 +110,7 @@ def as_named(stored: Stored, model: Model, corrections: Corrections, proven: Lin
     return _finished(made, stored, model, corrections)
 
 
-def _are_tensors(group: Rivals) -> bool:
+def _are_tensors(group: Lookalikes) -> bool:
     return (group.stored or group.in_model)[0].kind is Kind.TENSOR
 
 
@@ -202,7 +202,7 @@ def _tensors_of(layer: Layer, settled: set[str]) -> list[Layer]:
     ]
 
 
-def _tensor_rivals(tensors: Rivals) -> list[Rivals]:
+def _tensor_lookalikes(tensors: Lookalikes) -> list[Lookalikes]:
     """A bias is never a norm's scale, but a tensor without a role may be either."""
     groups = []
     for group in tensors.divided(lambda layer: layer.signature).values():
@@ -213,7 +213,7 @@ def _tensor_rivals(tensors: Rivals) -> list[Rivals]:
     return groups
 
 
-def _connect(partners: Mapping[Layer, Layer], stored: Stored, model: Model, corrections: Corrections) -> Links:
+def _connect(partners: Mapping[Layer, Layer], stored: StoredModel, model: Model, corrections: Corrections) -> Links:
     made = Links()
     for source, target in partners.items():
         links.connect(source, target, stored.shapes, model.shapes, into=made)
@@ -235,7 +235,7 @@ def _connect(partners: Mapping[Layer, Layer], stored: Stored, model: Model, corr
     return made
 
 
-def _left_over(everything: Rivals, made: Links, corrections: Corrections, explained: set[str]) -> Rivals:
+def _left_over(everything: Lookalikes, made: Links, corrections: Corrections, explained: set[str]) -> Lookalikes:
     """Layers, cut down to their tensors that have no place."""
     placed_keys = {link.key for link in made.links} | corrections.skipped_keys | explained
     placed_names = (
@@ -257,11 +257,11 @@ def _left_over(everything: Rivals, made: Links, corrections: Corrections, explai
             dataclasses.replace(layer, shapes={role: layer.shapes[role] for role in layer.parts}) for layer in cut_down
         ]
 
-    return Rivals(unplaced(everything.stored, placed_keys), unplaced(everything.in_model, placed_names))
+    return Lookalikes(unplaced(everything.stored, placed_keys), unplaced(everything.in_model, placed_names))
 
 
 def _link_by_given_layouts(
-    left_over: Rivals, made: Links, stored: Stored, model: Model, corrections: Corrections
+    left_over: Lookalikes, made: Links, stored: StoredModel, model: Model, corrections: Corrections
 ) -> None:
     """A tensor may fit only in the layout that the caller gives. Then it needs no name, if just one place is left."""
     if not corrections.layouts:
@@ -282,7 +282,7 @@ def _link_by_given_layouts(
     left_over.in_model[:] = rest.in_model
 
 
-def _in_order_of_ids(link: Link, stored: Stored, corrections: Corrections, problems: list[str]) -> Link:
+def _in_order_of_ids(link: Link, stored: StoredModel, corrections: Corrections, problems: list[str]) -> Link:
     """TensorFlow 1 deals the ids of a partitioned table out to its parts in turn, unless it is told otherwise."""
     partitions = stored.partitioned.get(link.key)
     strategy = corrections.strategies.get(link.key) or corrections.strategies.get(link.name)
@@ -298,7 +298,7 @@ def _in_order_of_ids(link: Link, stored: Stored, corrections: Corrections, probl
     return link._replace(layout=layouts.dealt_rows(partitions.rows).then(link.layout)) if strategy == "mod" else link
 
 
-def _finished(made: Links, stored: Stored, model: Model, corrections: Corrections) -> Match:
+def _finished(made: Links, stored: StoredModel, model: Model, corrections: Corrections) -> Match:
     found = [*corrections.problems, *made.refusals]
     made.links = [_in_order_of_ids(link, stored, corrections, found) for link in made.links]
     for link in made.links:

@@ -12,7 +12,7 @@ from tfadam.checkpoint._optimizers.inventory import Penalty
 from tfadam.checkpoint._read import Contents
 
 
-class Entry(NamedTuple):
+class OutlineEntry(NamedTuple):
     name: str
     kind: str
     shape: tuple[int | None, ...] | None  # of its output, with None for the batch
@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 class Outline(NamedTuple):
-    layers: list[Entry]
+    layers: list[OutlineEntry]
     outputs: list[str]
     loss: str
     regularizers: list[str]
@@ -36,11 +36,12 @@ def of(contents: Contents) -> Outline:
     shapes = _shapes(graph, contents)
     return Outline(
         layers=[
-            Entry(each.name, each.kind, shapes.get(each.output), each.takes, each.settings) for each in graph.listing
+            OutlineEntry(each.name, each.kind, shapes.get(each.output), each.takes, each.settings)
+            for each in graph.listing
         ],
         outputs=[node.name for node in graph.outputs],
         loss=graph.loss,
-        regularizers=[_in_words(penalty) for penalty in contents.findings.penalties],
+        regularizers=[_in_words(penalty) for penalty in contents.inventory.penalties],
         unknown=list(dict.fromkeys(node.name for node in graph.nodes if node.op == "unknown")),
     )
 

@@ -15,7 +15,7 @@ def network_of(
     contents: Contents, chosen: StoredAdam | None, layers: Sequence[Layer], model: Model, corrections: Corrections
 ) -> Sequence[Layer]:
     """Returns the stored layers that the model stands for, in a file with several optimizers."""
-    if len(contents.optimizers) + len(contents.findings.other_optimizers) < 2:
+    if len(contents.optimizers) + len(contents.inventory.other_optimizers) < 2:
         return layers
     ours = _matrix_sizes(model.layers, corrections.kept_names)
     if _matrix_sizes(layers, corrections.skipped_keys) == ours:
@@ -74,8 +74,8 @@ def _common_scope(layers: Sequence[Layer]) -> str:
 def owner_of(contents: Contents, keys: set[str], problems: list[str]) -> StoredAdam | None:
     """The one Adam that trains these weights, if there is one."""
     owners = [state for state in contents.optimizers if not keys.isdisjoint(state.m)]
-    if contents.findings.unpaired and not (len(owners) == 1 and _has_only_others_unpaired(contents, owners[0], keys)):
-        problems.append(f"{' '.join(contents.findings.notes)} Then pass what tfadam.checkpoint.read returns")
+    if contents.inventory.unpaired and not (len(owners) == 1 and _has_only_others_unpaired(contents, owners[0], keys)):
+        problems.append(f"{' '.join(contents.inventory.notes)} Then pass what tfadam.checkpoint.read returns")
         return None
     if not owners:
         has_taken_no_step = len(contents.optimizers) == 1 and not contents.optimizers[0].m

@@ -10,7 +10,7 @@ from tfadam._resume.corrections import Corrections, Layouts, Names
 from tfadam._resume.expected import Expectation
 from tfadam._resume.layers import Model
 from tfadam._resume.links import Links
-from tfadam._resume.match import Match, Stored
+from tfadam._resume.match import Match, StoredModel
 from tfadam._resume.open_points import Word
 from tfadam._resume.proof import Proof, Question, prove
 from tfadam.checkpoint._read import Contents, StoredAdam
@@ -32,12 +32,12 @@ class Resolved(NamedTuple):
     state: StoredAdam | None
 
 
-def offered_by(contents: Contents) -> Stored:
-    return Stored(
+def offered_by(contents: Contents) -> StoredModel:
+    return StoredModel(
         layers=stored_layers.layers_in(contents),
         shapes={key: tensor.shape for key, tensor in contents.source.tensors.items()},
-        may_flatten_channels_first=keras_places.may_flatten_channels_first(contents.source.config),
-        partitioned=contents.findings.partitioned,
+        may_flatten_channels_first=keras_places.may_flatten_channels_first(contents.source.keras_model),
+        partitioned=contents.inventory.partitioned,
     )
 
 
@@ -73,11 +73,11 @@ def resolve(contents: Contents, chosen: StoredAdam | None, model: Model, help_: 
     return Resolved(found, state)
 
 
-def as_named(contents: Contents, offered: Stored, model: Model, corrections: Corrections) -> Match:
+def as_named(contents: Contents, offered: StoredModel, model: Model, corrections: Corrections) -> Match:
     """Returns only what `names` places, checked by numbers as far as all layers before it are placed too."""
-    found = match.as_named(offered, model, corrections._replace(problems=[*corrections.problems]), Links())
-    filled = {link.name for link in found.links} | {each.name for each in found.constants}
-    entries = {link.key: link.name for link in found.links} | corrections.tensors
+    matched = match.as_named(offered, model, corrections._replace(problems=[*corrections.problems]), Links())
+    filled = {link.name for link in matched.links} | {each.name for each in matched.constants}
+    entries = {link.key: link.name for link in matched.links} | corrections.tensors
     only_those = corrections._replace(tensors=entries, layers={}, kept_names=model.shapes.keys() - filled)
     proof = _proof(contents, None, offered, model, only_those, expectation=None)
     proof.made.constants = [each for each in proof.made.constants if each.name in filled]
@@ -87,7 +87,7 @@ def as_named(contents: Contents, offered: Stored, model: Model, corrections: Cor
 def _proof(
     contents: Contents,
     chosen: StoredAdam | None,
-    offered: Stored,
+    offered: StoredModel,
     model: Model,
     corrections: Corrections,
     expectation: Expectation | None,
@@ -116,8 +116,13 @@ def _proof(
 
 
 def _the_models_part(
-    contents: Contents, chosen: StoredAdam | None, offered: Stored, model: Model, corrections: Corrections, proof: Proof
-) -> Stored:
+    contents: Contents,
+    chosen: StoredAdam | None,
+    offered: StoredModel,
+    model: Model,
+    corrections: Corrections,
+    proof: Proof,
+) -> StoredModel:
     """Leaves out the other networks in the file, and the copies that nothing trains, such as a target network."""
     offered = offered._replace(
         may_flatten_channels_first=offered.may_flatten_channels_first or proof.hides_an_arrangement

@@ -36,9 +36,9 @@ class _Term(NamedTuple):
 class _Placer:
     """Finds the model's weights that a stored regularizer or constraint applies to."""
 
-    def __init__(self, contents: Contents, found: Match) -> None:
+    def __init__(self, contents: Contents, matched: Match) -> None:
         self._links: dict[str, list[Link]] = defaultdict(list)
-        for link in found.links:
+        for link in matched.links:
             self._links[link.key].append(link)
         self._keys: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
         for variable in stored_layers.variables_in(contents):
@@ -61,13 +61,13 @@ class _Placer:
         )
 
 
-def open_points(contents: Contents, found: Match, model: Model, frozen: set[str]) -> Iterator[OpenPoint]:
-    findings = contents.findings
-    if findings.penalties or findings.constraints or model.penalties or model.constraints:
-        placer = _Placer(contents, found)
+def open_points(contents: Contents, matched: Match, model: Model, frozen: set[str]) -> Iterator[OpenPoint]:
+    inventory = contents.inventory
+    if inventory.penalties or inventory.constraints or model.penalties or model.constraints:
+        placer = _Placer(contents, matched)
         is_stated = bool(contents.source.config or contents.source.graph_file)
-        yield from _of_penalties(findings.penalties, placer, model, frozen, is_stated)
-        yield from _of_constraints(findings.constraints, placer, model, frozen, is_stated)
+        yield from _of_penalties(inventory.penalties, placer, model, frozen, is_stated)
+        yield from _of_constraints(inventory.constraints, placer, model, frozen, is_stated)
 
 
 def _of_penalties(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tfadam._resume.forced import Rivals
+from tfadam._resume.forced import Lookalikes
 from tfadam._resume.layers import Layer, Model
 
 _MOST_SHOWN = 4
@@ -19,29 +19,32 @@ def _names(layers: Sequence[Layer]) -> str:
     return _shown(repr(layer.name) for layer in layers)
 
 
-def ambiguity(rivals: Rivals, model: Model) -> str:
+def ambiguity(lookalikes: Lookalikes, model: Model) -> str:
     return (
-        f"it is ambiguous which of the stored {_names(rivals.stored)} is which of the model's "
-        f"{_names(rivals.in_model)}. {_HOW_TO_NAME}, or pass expected. {model.how_to_run}"
+        f"it is ambiguous which of the stored {_names(lookalikes.stored)} is which of the model's "
+        f"{_names(lookalikes.in_model)}. {_HOW_TO_NAME}, or pass expected. {model.how_to_run}"
     ).strip()
 
 
-def assumed_order(groups: Sequence[Rivals], model: Model) -> str:
-    pairs = _shown((f"{a.name!r} with {b.name!r}" for rivals in groups for a, b in zip(*rivals)), 2 * _MOST_SHOWN)
+def assumed_order(groups: Sequence[Lookalikes], model: Model) -> str:
+    pairs = _shown(
+        (f"{a.name!r} with {b.name!r}" for lookalikes in groups for a, b in zip(*lookalikes)), 2 * _MOST_SHOWN
+    )
     return (
         f"Only the order in which they were made pairs {pairs}. Check these in `match`, and pass names for any that "
         f"differ, or pass expected. {model.how_to_run}"
     ).strip()
 
 
-def contradiction(rivals: Rivals) -> str:
+def contradiction(lookalikes: Lookalikes) -> str:
+    stored, in_model = map(_names, lookalikes)
     return (
-        f"it is ambiguous how the stored {_names(rivals.stored)} pair with the model's {_names(rivals.in_model)}: "
+        f"it is ambiguous how the stored {stored} pair with the model's {in_model}: "
         f"their names say one thing, and their order another. {_HOW_TO_NAME}, or pass expected"
     )
 
 
-def left_over(layers: Rivals) -> str:
+def left_over(layers: Lookalikes) -> str:
     stored, in_model = (_shown(layer.summary() for layer in side) for side in layers)
     sentences = []
     if stored:

@@ -23,35 +23,37 @@ class _Copy(NamedTuple):
     layout: str
 
 
-class Row(_Copy):
+class ReportRow(_Copy):
     """A tuple of `source`, `target` and `layout`. Its `evidence` says what shows that it is right."""
 
     evidence: str = ""
 
     @classmethod
-    def of(cls, source: str | None, target: str, layout: str, evidence: str) -> "Row":
+    def of(cls, source: str | None, target: str, layout: str, evidence: str) -> "ReportRow":
         row = cls(source, target, layout)
         row.evidence = evidence
         return row
 
 
-class Table(Sequence[Row]):
+class Report(Sequence[ReportRow]):
     """A row for each copy. Print it to see them, what is unchecked, and the open points."""
 
-    def __init__(self, found: Match, points: Sequence[OpenPoint]) -> None:
+    def __init__(self, matched: Match, points: Sequence[OpenPoint]) -> None:
         self.open_points = open_points.lines(points)
-        self.notes = list(found.notes)
-        self._rows = [Row.of(link.key, link.name, _described(link), link.evidence.value) for link in found.links]
-        self._rows += [Row.of(None, constant.name, "a constant, frozen", "") for constant in found.constants]
+        self.notes = list(matched.notes)
+        self._rows = [
+            ReportRow.of(link.key, link.name, _described(link), link.evidence.value) for link in matched.links
+        ]
+        self._rows += [ReportRow.of(None, constant.name, "a constant, frozen", "") for constant in matched.constants]
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> Row:  # type: ignore[override]
+    def __getitem__(self, index: int) -> ReportRow:  # type: ignore[override]
         return self._rows[index]
 
     def __repr__(self) -> str:
-        cells = [(*Row._fields, "evidence")]
+        cells = [(*ReportRow._fields, "evidence")]
         cells += [(repr(row.source), repr(row.target), row.layout, row.evidence) for row in self._rows]
         widths = [max(map(len, column)) for column in zip(*cells)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]

@@ -16,12 +16,12 @@ from tfadam._resume.layers import STATISTICS, Model
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import Accept, OpenPoint, Word
-from tfadam._resume.report import Table
+from tfadam._resume.report import Report
 from tfadam._resume.settings import EXCLUSIONS
 from tfadam._settings import Settings
 from tfadam._state import AdamState, Array
 from tfadam.checkpoint import _read, _tensors
-from tfadam.checkpoint._optimizers.inventory import Found
+from tfadam.checkpoint._optimizers.inventory import AdamRecord
 from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam
 from tfadam.checkpoint._tensors import Tensors
 
@@ -44,8 +44,8 @@ class Run(NamedTuple):
         return Tensors(self.contents.source.tensors)
 
     @property
-    def found(self) -> Found | None:
-        return _read.found_of(self.state) if self.state else None
+    def record(self) -> AdamRecord | None:
+        return _read.record_of(self.state) if self.state else None
 
     def moments(self) -> dict[str, Mapping[str, Array]]:
         """Returns them by slot. AMSGrad that is switched on midway starts from v."""
@@ -61,8 +61,8 @@ class Run(NamedTuple):
     def clipnorm_shares(self) -> dict[str, list[Share]]:
         return clipping.shares(self.match.links) if self.settings.get("clipnorm") is not None else {}
 
-    def table(self) -> Table:
-        return Table(self.match, [point for point in self.open_points if point.word not in self.accepted])
+    def report(self) -> Report:
+        return Report(self.match, [point for point in self.open_points if point.word not in self.accepted])
 
     def check(self) -> None:
         """Raises unless the run can go on as it would have. After this, only a failing disk can stop the copy."""
@@ -82,7 +82,7 @@ def check_open_points(contents: Contents, points: list[OpenPoint], accepted: fro
 def open_run(path: Path) -> tuple[Contents, StoredAdam | None]:
     """Returns the checkpoint, and the optimizer in it if the caller chose one."""
     if isinstance(path, StoredAdam) and (origin := _read.origin_of(path)):
-        return _read.contents_from(origin.source, origin.findings), path
+        return _read.contents_from(origin.source, origin.inventory), path
     if isinstance(path, Checkpoint):
         return _read.contents_of(path), None
     if not isinstance(path, (str, os.PathLike)):
@@ -105,26 +105,30 @@ def prepare(
     given = run_settings.in_our_spelling(keywords)
     contents, chosen = open_run(path)
     help_ = pairing.Help(names, layouts, given.pop("forget_bias", None), expected, accepted)
-    found, state = pairing.resolve(contents, chosen, model, help_)
+    matched, state = pairing.resolve(contents, chosen, model, help_)
     state = state and run_settings.with_given_betas(state, given)
     settings = run_settings.merged(contents, state, given)
-    not_decayed = _not_decayed(contents, settings, given, found, model)
+    not_decayed = _not_decayed(contents, settings, given, matched, model)
     checked = run_settings.checked(settings)
-    frozen = untrained(contents, found, state)
+    frozen = untrained(contents, matched, state)
 
     missing = list(run_settings.missing(contents, state, given, checked))
-    points = [*missing, *found.open_points, *points_of_training(contents, found, state, model, frozen, checked, given)]
+    points = [
+        *missing,
+        *matched.open_points,
+        *points_of_training(contents, matched, state, model, frozen, checked, given),
+    ]
     clock = Clock(0, None, None)
     if state is not None:
         points += run_settings.assumed(contents, state, given, checked)
         if not missing:
             clock = run_settings.clock(state, run_settings.count_of(contents, state, given), checked)
-    return Run(contents, found, state, clock, settings, frozen, not_decayed, points, accepted)
+    return Run(contents, matched, state, clock, settings, frozen, not_decayed, points, accepted)
 
 
 def points_of_training(
     contents: Contents,
-    found: Match,
+    matched: Match,
     state: StoredAdam | None,
     model: Model,
     frozen: set[str],
@@ -133,10 +137,10 @@ def points_of_training(
 ) -> Iterator[OpenPoint]:
     """Yields the ways in which the model would train otherwise than the run, whatever its settings."""
     yield from training.of_the_file(contents)
-    yield from training.of_other_optimizers(contents, found, state)
-    yield from penalties.open_points(contents, found, model, frozen)
+    yield from training.of_other_optimizers(contents, matched, state)
+    yield from penalties.open_points(contents, matched, model, frozen)
     if settings.clipnorm is not None:
-        shares = clipping.shares(found.links)
+        shares = clipping.shares(matched.links)
         if unsupported := [name for name, own in shares.items() if not model.host.can_clip(own)]:
             yield OpenPoint(
                 Word.GRADIENTS,
@@ -147,30 +151,30 @@ def points_of_training(
         return
     reproduced = training.reproduced_by_keras(state, given) if model.host.is_keras else []
     yield from training.of_the_optimizer(state, reproduced)
-    yield from training.of_embeddings(model, found, state, settings)
-    trained = dict.fromkeys(link.name for link in found.links if link.key in state.m)
-    yield from training.of_frozen_layers(model, trained, frozen - {each.name for each in found.constants}, settings)
+    yield from training.of_embeddings(model, matched, state, settings)
+    trained = dict.fromkeys(link.name for link in matched.links if link.key in state.m)
+    yield from training.of_frozen_layers(model, trained, frozen - {each.name for each in matched.constants}, settings)
     yield from model.host.further_points(settings)
 
 
 def _not_decayed(
-    contents: Contents, settings: dict[str, Any], given: Mapping[str, Any], found: Match, model: Model
+    contents: Contents, settings: dict[str, Any], given: Mapping[str, Any], matched: Match, model: Model
 ) -> set[str]:
     """Takes the exclusions out of the settings."""
     entries = settings.pop(EXCLUSIONS, None)
     if entries is None and settings.get("variant") == "bert" and settings.get("weight_decay") and "mask" not in given:
-        return {link.name for link in found.links if any(word in link.key for word in exclusions.OF_BERT)}
+        return {link.name for link in matched.links if any(word in link.key for word in exclusions.OF_BERT)}
     entries = [entries] if isinstance(entries, str) else list(entries or ())
-    return exclusions.not_decayed(contents, found, model, entries, are_given=EXCLUSIONS in given)
+    return exclusions.not_decayed(contents, matched, model, entries, are_given=EXCLUSIONS in given)
 
 
-def untrained(contents: Contents, found: Match, state: StoredAdam | None) -> set[str]:
+def untrained(contents: Contents, matched: Match, state: StoredAdam | None) -> set[str]:
     """Returns the names of the weights that the run did not train."""
-    frozen = {constant.name for constant in found.constants}
+    frozen = {constant.name for constant in matched.constants}
     if state is None or not state.m:
-        return frozen | found.flagged_frozen
-    trained = state.m.keys() | training.trained_otherwise(contents, found).keys()
-    for name, links in report.by_name(found.links).items():
+        return frozen | matched.flagged_frozen
+    trained = state.m.keys() | training.trained_otherwise(contents, matched).keys()
+    for name, links in report.by_name(matched.links).items():
         are_trained = {link.key in trained for link in links}
         if len(are_trained) > 1 or len({link.key in state.m for link in links}) > 1:
             problem = f"only some of {listed(link.key for link in links)} were trained, but {name!r} holds them all"
@@ -195,9 +199,9 @@ def changing_the_model(contents: Contents) -> Iterator[None]:
         raise RuntimeError(f"{message} The cause: {error}") from error
 
 
-def verify(contents: Contents, found: Match, state: AdamState | None) -> None:
+def verify(contents: Contents, matched: Match, state: AdamState | None) -> None:
     """Reads every tensor once, so that a damaged one is met before anything has changed."""
-    keys = dict.fromkeys(link.key for link in found.links)
+    keys = dict.fromkeys(link.key for link in matched.links)
     tensors = {key: [contents.source.tensors[key]] for key in keys}
     for moments in _state.slots_of(state).values() if state else ():
         described = _tensors.describe(moments)

@@ -18,7 +18,7 @@ from tfadam.checkpoint._optimizers.classes import Rule
 from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._optimizers.keras import optimizer_config
 from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._tensors import StoredTensor
 
 EXCLUSIONS = "exclude_from_weight_decay"
 _OTHER_SPELLINGS = {
@@ -39,7 +39,7 @@ def merged(contents: Contents, state: StoredAdam | None, given: Mapping[str, Any
     """Returns the stored settings, overridden by the given ones. A new kind of clipping replaces the old."""
     if state is None:
         compiled = optimizer_config.Compiled.of_model(contents.source)
-        stored = optimizer_config.new_found("", compiled, "keras").settings if compiled.rule is Rule.ADAM else {}
+        stored = optimizer_config.new_record("", compiled, "keras").settings if compiled.rule is Rule.ADAM else {}
     else:
         stored = dict(state.settings)
     if any(given.get(limit) is not None for limit in CLIP_LIMITS):
@@ -60,12 +60,12 @@ def with_given_betas(state: StoredAdam, given: Mapping[str, Any]) -> StoredAdam:
     origin = _read.origin_of(state)
     if not betas or origin is None:
         return state
-    found = dataclasses.replace(origin.found, settings=origin.found.settings | betas)
-    again = _read.stored_adam(origin._replace(found=found))
+    adam = dataclasses.replace(origin.adam, settings=origin.adam.settings | betas)
+    again = _read.stored_adam(origin._replace(adam=adam))
     return again if again.step is not None or state.step is None else state
 
 
-def is_global_step(key: str, stored: Stored) -> bool:
+def is_global_step(key: str, stored: StoredTensor) -> bool:
     return stored.is_scalar and key.removesuffix(VARIABLE_SUFFIX).rpartition("/")[2] == "global_step"
 
 
@@ -75,11 +75,11 @@ def _have_underflowed(state: StoredAdam) -> bool:
 
 def count_of(contents: Contents, state: StoredAdam, given: Mapping[str, Any]) -> int | None:
     """Returns the number of steps taken. Once the powers have underflowed, `global_step` is the best guess."""
-    found = _read.found_of(state)
+    adam = _read.record_of(state)
     if "step" in given:
         return given["step"]
-    if _counts_batches(state) and found.counter and given.get("gradient_accumulation_steps"):
-        return contents.source.count(found.counter) // given["gradient_accumulation_steps"]
+    if _counts_batches(state) and adam.counter and given.get("gradient_accumulation_steps"):
+        return contents.source.count(adam.counter) // given["gradient_accumulation_steps"]
     if state.step is None and _have_underflowed(state):
         counters = [key for key, stored in contents.weights.items() if is_global_step(key, stored)]
         return contents.source.count(counters[0]) if len(counters) == 1 else None
@@ -88,18 +88,18 @@ def count_of(contents: Contents, state: StoredAdam, given: Mapping[str, Any]) ->
 
 def _counts_batches(state: StoredAdam) -> bool:
     """Whether the counter may count batches, of which the file does not tell how many make a step."""
-    found = _read.found_of(state)
-    return bool(found.accumulators or found.unidentified) and "gradient_accumulation_steps" not in found.keras_options
+    adam = _read.record_of(state)
+    return bool(adam.accumulators or adam.unidentified) and "gradient_accumulation_steps" not in adam.keras_options
 
 
 def needs_count(state: StoredAdam, settings: Settings) -> bool:
-    uses_powers = settings.variant == "tf1" and not _read.found_of(state).powers
+    uses_powers = settings.variant == "tf1" and not _read.record_of(state).powers
     return settings.has_schedule or settings.traits.needs_step_count or uses_powers
 
 
 def clock(state: StoredAdam, count: int | None, settings: Settings) -> Clock:
     clock_alone = AdamState(m={}, v={}, step=count)
-    if _read.found_of(state).powers:
+    if _read.record_of(state).powers:
         clock_alone.beta1_power, clock_alone.beta2_power = state.beta1_power, state.beta2_power
     return _state.checked_clock(clock_alone, settings)
 
@@ -117,18 +117,18 @@ def missing(
                 + how_to_give_the_rate,
             )
         return
-    found = _read.found_of(state)
+    adam = _read.record_of(state)
     if "learning_rate" not in state.settings and "learning_rate" not in given:
-        cause = found.unsupported.get(Topic.RATE, "")
+        cause = adam.unsupported.get(Topic.RATE, "")
         yield OpenPoint(None, " ".join(f"The learning rate is unknown. {cause} {how_to_give_the_rate}".split()))
-    if found.powers and state.step is None and "beta2" in state.assumed and not _have_underflowed(state):
+    if adam.powers and state.step is None and "beta2" in state.assumed and not _have_underflowed(state):
         if not given.keys() >= {"beta1", "beta2", "step"}:
             yield OpenPoint(
                 None,
                 f"The betas are not stored, and the powers do not fit {settings.beta1} and {settings.beta2}. "
                 "Pass the run's as beta1 and beta2.",
             )
-    elif count_of(contents, state, given) is None and (needs_count(state, settings) or not found.powers):
+    elif count_of(contents, state, given) is None and (needs_count(state, settings) or not adam.powers):
         yield OpenPoint(None, "The number of steps taken cannot be told from the file. Pass it as step.")
 
 
@@ -138,7 +138,7 @@ def assumed_count(
     """Returns the count under its keyword, if the run needs it and it is only a guess."""
     count = count_of(contents, state, given)
     if _counts_batches(state):
-        is_averages = given.get("use_ema") and _read.found_of(state).unidentified
+        is_averages = given.get("use_ema") and _read.record_of(state).unidentified
         is_guessed = not (is_averages or given.get("gradient_accumulation_steps"))
     else:
         is_guessed = count != state.step or "step" in state.assumed
@@ -148,7 +148,7 @@ def assumed_count(
 
 def assumed(contents: Contents, state: StoredAdam, given: Mapping[str, Any], settings: Settings) -> Iterator[OpenPoint]:
     """Yields the values that the file does not state and the caller has not given."""
-    unsupported = _read.found_of(state).unsupported
+    unsupported = _read.record_of(state).unsupported
     values = {name: state.settings[name] for name in state.assumed if name in state.settings and name not in given}
     values |= assumed_count(contents, state, given, settings)
     if values:

@@ -13,9 +13,9 @@ from tfadam._resume.order import Assumed, Position
 from tfadam._resume.variables import Place, Variable
 from tfadam._state import Shape
 from tfadam.checkpoint import _json
+from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
 from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
 from tfadam.checkpoint._formats.source import Naming, Source
-from tfadam.checkpoint._optimizers import object_based
 from tfadam.checkpoint._optimizers.keras import h5, layer_groups
 from tfadam.checkpoint._read import Contents
 
@@ -33,23 +33,23 @@ def layers_in(contents: Contents) -> list[Layer]:
 
 
 def variables_in(contents: Contents) -> list[Variable]:
-    source, findings = contents.source, contents.findings
-    trained = {variable for found in findings.optimizers for variable in found.slots}
+    source, inventory = contents.source, contents.inventory
+    trained = {variable for adam in inventory.optimizers for variable in adam.slots}
     shapes = {
         key: stored.shape
         for key, stored in contents.weights.items()
         if key in trained
-        or (stored.is_float and stored.shape and key not in findings.variable_of and not _NOT_OF_THE_MODEL.search(key))
+        or (stored.is_float and stored.shape and key not in inventory.variable_of and not _NOT_OF_THE_MODEL.search(key))
     }
     if source.naming is Naming.OBJECT_GRAPH:
-        found = _of_object_graph(source, shapes)
+        adam = _of_object_graph(source, shapes)
     elif source.naming is Naming.KERAS_H5:
-        found = _of_h5(source, shapes)
+        adam = _of_h5(source, shapes)
     elif layer_groups.variable_groups(shapes):
-        found = _of_numbered_vars(source, shapes)
+        adam = _of_numbered_vars(source, shapes)
     else:
-        found = (_by_name(key, shape) for key, shape in shapes.items())
-    return list(found)
+        adam = (_by_name(key, shape) for key, shape in shapes.items())
+    return list(adam)
 
 
 def _by_name(key: str, shape: Shape) -> Variable:
@@ -62,18 +62,18 @@ def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
     weights = [weight for weight in h5.weights_in_order(source) if weight.key in shapes]
     listed = {weight.key for weight in weights}
     weights = _without_tied_copies(weights, source)
-    configured: dict[str, list[keras_places.GraphName]] = {}
-    for name in keras_places.all_names(source.config):
+    configured: dict[str, list[LayerName]] = {}
+    for name, _ in source.keras_model.walk():
         configured.setdefault(name[0], []).append(name)
 
-    def holder_of(weight: h5.Weight) -> keras_places.GraphName:
+    def holder_of(weight: h5.Weight) -> LayerName:
         scopes = weight.name.split("/")[:-1]
         inner = [name for name in configured.get(weight.layer, []) if name[-1] in scopes and name[1:]]
         return max(inner, key=len, default=(weight.layer,))
 
     holders = [holder_of(weight) for weight in weights]
     places = keras_places.places(
-        source.config, {holder[:depth] for holder in holders for depth in range(len(holder) + 1)}
+        source.keras_model, {holder[:depth] for holder in holders for depth in range(len(holder) + 1)}
     )
     layer_numbers = {layer: number for number, layer in enumerate(dict.fromkeys(weight.layer for weight in weights))}
     # A subclassed model puts its own name before those of its layers, and lists them as they were made.
@@ -108,16 +108,16 @@ def _scopes_inside(layer: str, scopes: list[str]) -> list[str]:
 
 
 def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
-    configured = layer_groups.configured_layers(source.config)
+    configured = layer_groups.configured_layers(source.keras_model)
     groups = layer_groups.variable_groups(shapes)
 
-    def holder_of(group: str) -> keras_places.GraphName:
+    def holder_of(group: str) -> LayerName:
         around = layer_groups.holders(layer_groups.path_of(group), configured)
-        return tuple(_json.as_text(layer.config.get("name")) for layer in around)
+        return tuple(each.layer.name for each in around)
 
     holders = {group: holder_of(group) for group in groups}
     places = keras_places.places(
-        source.config, {name[:depth] for name in holders.values() for depth in range(len(name) + 1)}
+        source.keras_model, {name[:depth] for name in holders.values() for depth in range(len(name) + 1)}
     )
     model_name = _json.as_text(source.attributes.get("vars", {}).get("name"))
     is_in_running_order = model_name.startswith("sequential") or "layers/input_layer/vars" in source.attributes
@@ -171,10 +171,10 @@ def _roles_by_shape(place: Place, shapes: Sequence[Shape]) -> Sequence[str]:
 
 
 def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
-    graph = object_based.graph_of(source)
+    graph = source.object_graph
     paths = _attribute_paths(graph)
     holders = {key: _keras_layers_on(path, graph, source) for key, path in paths.items()}
-    configured = set(keras_places.all_names(source.config))
+    configured = {name for name, _ in source.keras_model.walk()}
     for key, shape in shapes.items():
         *scopes, own_name = graph.full_names.get(key, "").split("/")
         if key in paths:
@@ -184,16 +184,16 @@ def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Va
                 class_name=scopes[-1] if scopes and re.match(r".*conv\dd|embedding", scopes[-1]) else ""
             )
             if holders[key]:
-                names = tuple(_json.as_text(layer.get("name")) for layer in holders[key])
+                names = tuple(layer.name for layer in holders[key])
                 depth = max((depth for depth in range(len(names) + 1) if names[:depth] in configured), default=0)
-                config = keras_places.innermost_config(holders[key][-1])
+                config = holders[key][-1].innermost_config
                 place = place._replace(graph_name=names[:depth] or names[-1:], config=config)
             yield Variable(key, own_name if leaf.isdecimal() else leaf.strip("_"), shape, place)
         else:  # Keras 3 can store a weight in its optimizer's list, and nowhere else
             yield Variable(key, own_name, shape, Place(tuple(scopes) or (key,), position=order.from_names(scopes)))
 
 
-def _keras_layers_on(path: Sequence[str], graph: ObjectGraph, source: Source) -> list[_json.Object]:
+def _keras_layers_on(path: Sequence[str], graph: ObjectGraph, source: Source) -> list[KerasLayer]:
     """Returns the layers of a SavedModel that hold a variable, from the outermost in."""
     nodes = itertools.accumulate(path, lambda node, attribute: graph.children[node][attribute], initial=ROOT)
     return [source.keras_nodes[node] for node in nodes if node in source.keras_nodes]

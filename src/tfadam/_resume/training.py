@@ -24,19 +24,19 @@ _POINT_OF_TOPIC = {
     Topic.AVERAGES: (Word.AVERAGES, "They stay behind. `tfadam convert --ema` writes averages as the weights."),
     Topic.ACCUMULATION: (Word.AVERAGES, "Average as many in your loop; an unfinished sum stays behind."),
     Topic.PAIRING: (Word.ORDER, "Then pass what tfadam.checkpoint.read returns."),
-    Topic.OLD_LAYOUT: (Word.ASSUMED, ""),
+    Topic.OLD_METADATA: (Word.ASSUMED, ""),
 }
 
 
 def of_the_optimizer(state: StoredAdam, reproduced: Collection[Topic]) -> Iterator[OpenPoint]:
-    for topic, sentence in _read.found_of(state).unsupported.items():
+    for topic, sentence in _read.record_of(state).unsupported.items():
         if topic in _POINT_OF_TOPIC and topic not in reproduced:
             word, remedy = _POINT_OF_TOPIC[topic]
             yield OpenPoint(word, f"{sentence} {remedy}".strip())
 
 
 def of_the_file(contents: Contents) -> Iterator[OpenPoint]:
-    if contents.findings.is_incomplete and contents.optimizers:
+    if contents.inventory.is_incomplete and contents.optimizers:
         yield OpenPoint(
             Word.ASSUMED,
             "An earlier tfadam converted this file, and left out any regularizer, constraint or change to the "
@@ -44,20 +44,20 @@ def of_the_file(contents: Contents) -> Iterator[OpenPoint]:
         )
 
 
-def trained_otherwise(contents: Contents, found: Match) -> dict[str, str]:
+def trained_otherwise(contents: Contents, matched: Match) -> dict[str, str]:
     """Returns, by stored key, what trained a weight of the model apart from any Adam."""
-    findings = contents.findings
-    keys = [link.key for link in found.links if link.role not in STATISTICS]
-    others = {key: findings.trained_otherwise[key] for key in keys if key in findings.trained_otherwise}
-    if findings.other_optimizers and not findings.name_based:  # such a file does not always tell whose they are
+    inventory = contents.inventory
+    keys = [link.key for link in matched.links if link.role not in STATISTICS]
+    others = {key: inventory.trained_otherwise[key] for key in keys if key in inventory.trained_otherwise}
+    if inventory.other_optimizers and not inventory.name_based:  # such a file does not always tell whose they are
         of_any_adam = {key for each in contents.optimizers for key in each.m}
-        others |= {key: " or ".join(findings.other_optimizers) for key in keys if key not in of_any_adam}
+        others |= {key: " or ".join(inventory.other_optimizers) for key in keys if key not in of_any_adam}
     return others
 
 
-def of_other_optimizers(contents: Contents, found: Match, state: StoredAdam | None) -> Iterator[OpenPoint]:
+def of_other_optimizers(contents: Contents, matched: Match, state: StoredAdam | None) -> Iterator[OpenPoint]:
     keys_by_rule = defaultdict(list)
-    for key, rule in trained_otherwise(contents, found).items():
+    for key, rule in trained_otherwise(contents, matched).items():
         keys_by_rule[rule].append(key)
     for rule, keys in keys_by_rule.items():
         yield OpenPoint(
@@ -66,8 +66,8 @@ def of_other_optimizers(contents: Contents, found: Match, state: StoredAdam | No
             "Adam trains them in its place.",
         )
     for other in contents.optimizers if state else ():
-        is_another = state is not None and _read.found_of(other).slots is not _read.found_of(state).slots
-        if is_another and (keys := [link.key for link in found.links if link.key in other.m]):
+        is_another = state is not None and _read.record_of(other).slots is not _read.record_of(state).slots
+        if is_another and (keys := [link.key for link in matched.links if link.key in other.m]):
             yield OpenPoint(
                 Word.OPTIMIZER,
                 f"The run had several optimizers, and {other.name!r} trained {listed(dict.fromkeys(keys), 4)}. "
@@ -98,9 +98,9 @@ def of_frozen_layers(
         )
 
 
-def of_embeddings(model: Model, found: Match, state: StoredAdam, settings: Settings) -> Iterator[OpenPoint]:
+def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Settings) -> Iterator[OpenPoint]:
     """A sparse gradient is more than a way to store one: lazy steps and clipping both see its slices."""
-    keys_by_name = {name: links[0].key for name, links in report.by_name(found.links).items()}
+    keys_by_name = {name: links[0].key for name, links in report.by_name(matched.links).items()}
     dense_tables = {
         layer.name: key
         for layer in model.layers
@@ -114,7 +114,7 @@ def of_embeddings(model: Model, found: Match, state: StoredAdam, settings: Setti
         )
     # Only a TensorFlow 1 graph can show that a lookup's gradient was dense.
     has_graph = settings.variant == "tf1" and "epsilon" not in state.assumed
-    sparse = _read.found_of(state).sparse_variables
+    sparse = _read.record_of(state).sparse_variables
     clipped = [name for name, key in dense_tables.items() if key in sparse or not has_graph]
     if clipped and any(getattr(settings, limit) is not None for limit in CLIP_LIMITS):
         yield OpenPoint(
@@ -126,10 +126,10 @@ def of_embeddings(model: Model, found: Match, state: StoredAdam, settings: Setti
 
 def reproduced_by_keras(state: StoredAdam, given: Mapping[str, Any]) -> list[Topic]:
     """Returns what a Keras optimizer carries on, given its options in the file or from the caller."""
-    found = _read.found_of(state)
-    options = found.keras_options | dict(given)
+    adam = _read.record_of(state)
+    options = adam.keras_options | dict(given)
     topics = []
-    if options.get("use_ema") or (found.unidentified and options.get("gradient_accumulation_steps")):
+    if options.get("use_ema") or (adam.unidentified and options.get("gradient_accumulation_steps")):
         topics.append(Topic.AVERAGES)
     if options.get("gradient_accumulation_steps"):
         topics.append(Topic.ACCUMULATION)

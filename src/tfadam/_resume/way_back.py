@@ -21,7 +21,7 @@ from tfadam.checkpoint import _destination, _formats, _output, _read, _tensors, 
 from tfadam.checkpoint._formats.source import Draft, Naming
 from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.checkpoint._tensors import Stored, Tensors
+from tfadam.checkpoint._tensors import StoredTensor, Tensors
 
 
 class Trained(NamedTuple):
@@ -35,7 +35,7 @@ class Trained(NamedTuple):
 
 
 def check_format(like: Contents) -> None:
-    if not (like.findings.name_based or like.source.naming is Naming.OBJECT_GRAPH):
+    if not (like.inventory.name_based or like.source.naming is Naming.OBJECT_GRAPH):
         raise ValueError(
             f"{like.source.path} is a {like.source.format} file, which save does not write. It takes a name-based "
             "or object-based bundle as like: write one with tf.train.Checkpoint or a Saver."
@@ -46,7 +46,7 @@ def write(
     destination: str | os.PathLike[str],
     like: Contents,
     state: StoredAdam | None,
-    found: Match,
+    matched: Match,
     ours: Trained,
     accepted: frozenset[Word],
     force: bool,
@@ -55,10 +55,10 @@ def write(
     prefix = _destination.parse(destination)
     stored = like.source.tensors
     links_by_key = defaultdict(list)
-    for link in found.links:
+    for link in matched.links:
         links_by_key[link.key].append(link)
 
-    def backwards(key: str, parameter: Callable[[str], Array]) -> Stored:
+    def backwards(key: str, parameter: Callable[[str], Array]) -> StoredTensor:
         compute = functools.partial(report.backwards, links_by_key[key], stored[key].shape, parameter)
         return _tensors.computed(stored[key].dtype, stored[key].shape, compute)
 
@@ -69,19 +69,19 @@ def write(
     slots = {slot: Tensors({key: backwards(key, moment) for key in keys}) for slot, moment in ours.moments.items()}
     new_state = _state.state_from(slots, ours.clock, ours.groups[0].variant)
 
-    if origin is not None and state is not None and (state.m or like.findings.name_based):
+    if origin is not None and state is not None and (state.m or like.inventory.name_based):
         _write.add_under_stored_names(tensors, new_state, origin)
-    elif like.findings.name_based:
+    elif like.inventory.name_based:
         _write.add_under_default_names(tensors, new_state)
     else:
         keys = []
 
-    points = [point for point in found.open_points if point.word in (Word.ORDER, Word.OUTPUTS)]
+    points = [point for point in matched.open_points if point.word in (Word.ORDER, Word.OUTPUTS)]
     if lost := [key for key in moved if key not in keys]:
         points.append(
             OpenPoint(Word.OPTIMIZER, f"The moments of {listed(lost, 4)} would be lost: like has no slots for them.")
         )
-    points += _stale_averages(like, state, found, ours)
+    points += _stale_averages(like, state, matched, ours)
     points += _advance_global_step(tensors, like, state, ours)
     if state is not None:
         written = _write_settings(tensors, state, ours)
@@ -100,11 +100,11 @@ def _has_moments(links: list[Link], ours: Trained) -> bool:
     return any(link.name in ours.has_moments for link in links)
 
 
-def _stale_averages(like: Contents, state: StoredAdam | None, found: Match, ours: Trained) -> Iterator[OpenPoint]:
+def _stale_averages(like: Contents, state: StoredAdam | None, matched: Match, ours: Trained) -> Iterator[OpenPoint]:
     if state is not None and ours.clock.step is not None and ours.clock.step == state.step:
         return
-    unsupported = _read.found_of(state).unsupported if state else {}
-    if Topic.AVERAGES in unsupported or any(link.key in like.findings.averages for link in found.links):
+    unsupported = _read.record_of(state).unsupported if state else {}
+    if Topic.AVERAGES in unsupported or any(link.key in like.inventory.averages for link in matched.links):
         yield OpenPoint(
             Word.AVERAGES,
             "The moving averages in like have not followed the training, and would be copied as they are. "
@@ -116,10 +116,10 @@ def _stale_averages(like: Contents, state: StoredAdam | None, found: Match, ours
         )
 
 
-def _write_settings(tensors: dict[str, Stored], state: StoredAdam, ours: Trained) -> list[str]:
+def _write_settings(tensors: dict[str, StoredTensor], state: StoredAdam, ours: Trained) -> list[str]:
     """Writes each setting that `like` keeps in a variable, if the optimizer has one number for it. Returns those."""
     written = []
-    for name, key in _read.found_of(state).setting_keys.items():
+    for name, key in _read.record_of(state).setting_keys.items():
         values = [getattr(group, name) for group in ours.groups if name != "weight_decay" or group.decays] or [0.0]
         are_numbers = all(is_plain_number(value) or hasattr(value, "device") for value in values)
         if are_numbers and len(set(map(float, values))) == 1 and not callable(state.settings.get(name)):
@@ -129,11 +129,11 @@ def _write_settings(tensors: dict[str, Stored], state: StoredAdam, ours: Trained
 
 
 def _advance_global_step(
-    tensors: dict[str, Stored], like: Contents, state: StoredAdam | None, ours: Trained
+    tensors: dict[str, StoredTensor], like: Contents, state: StoredAdam | None, ours: Trained
 ) -> list[OpenPoint]:
     """Adds the steps taken since. It need not be Adam's own count: two optimizers may both advance it."""
     source = like.source
-    own_counter = _read.found_of(state).counter if state else None
+    own_counter = _read.record_of(state).counter if state else None
     keys = [key for key in like.weights if settings.is_global_step(key, source.tensors[key]) and key != own_counter]
     if not keys:
         return []

@@ -1,4 +1,4 @@
-"""Reading configurations, whose layout their writers were free to choose."""
+"""Reading configurations, whose structure their writers were free to choose."""
 
 import json
 from pathlib import Path

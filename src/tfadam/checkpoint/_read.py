@@ -16,18 +16,19 @@ from tfadam._settings import Settings
 from tfadam._state import AdamState, Array
 from tfadam._variants import VARIANTS
 from tfadam.checkpoint import _optimizers
-from tfadam.checkpoint._formats import bundle, locate
+from tfadam.checkpoint._formats import locate
+from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, Topic
-from tfadam.checkpoint._tensors import Stored, Tensors
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory, Topic
+from tfadam.checkpoint._tensors import StoredTensor, Tensors
 
 
 class Origin(NamedTuple):
     """Where in its checkpoint a stored optimizer lies."""
 
     source: Source
-    findings: Findings
-    found: Found
+    inventory: Inventory
+    adam: AdamRecord
 
 
 @dataclass(eq=False, repr=False)
@@ -53,9 +54,9 @@ class Contents(NamedTuple):
     """All that the rest of tfadam may use of an open checkpoint, beyond its public attributes."""
 
     source: Source
-    findings: Findings
-    optimizers: list[StoredAdam]  # one for each of `findings.optimizers`
-    weights: dict[str, Stored]
+    inventory: Inventory
+    optimizers: list[StoredAdam]  # one for each of `inventory.optimizers`
+    weights: dict[str, StoredTensor]
 
 
 class Checkpoint:
@@ -73,18 +74,18 @@ class Checkpoint:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         source = contents.source
-        object_graph = source.tensors.get(bundle.OBJECT_GRAPH)
+        object_graph = source.tensors.get(OBJECT_GRAPH)
         self.path: Path = source.path
         self.format: str = source.format
         self.tensors: Mapping[str, Array] = Tensors(source.tensors, object_graph)
         self.weights: Mapping[str, Array] = Tensors(contents.weights, object_graph)
-        self.unpaired = tuple(contents.findings.unpaired)
-        self.notes = tuple(contents.findings.notes)
+        self.unpaired = tuple(contents.inventory.unpaired)
+        self.notes = tuple(contents.inventory.notes)
 
     @property
     def optimizers(self) -> list[StoredAdam]:
         """Each Adam optimizer. It warns if some moments are `unpaired`, or may be paired wrongly."""
-        if self.unpaired or any(Topic.PAIRING in found.unsupported for found in self._contents.findings.optimizers):
+        if self.unpaired or any(Topic.PAIRING in adam.unsupported for adam in self._contents.inventory.optimizers):
             warnings.warn(f"{self.path}: {' '.join(self.notes)}", Caution, stacklevel=2)
         return list(self._contents.optimizers)
 
@@ -100,9 +101,9 @@ def origin_of(state: AdamState | None) -> Origin | None:
     return state._origin if isinstance(state, StoredAdam) else None
 
 
-def found_of(state: StoredAdam) -> Found:
+def record_of(state: StoredAdam) -> AdamRecord:
     assert state._origin is not None
-    return state._origin.found
+    return state._origin.adam
 
 
 def read(
@@ -130,41 +131,41 @@ def read(
         Settings(beta1=beta1, beta2=beta2).checked()
         given = {"beta1": beta1, "beta2": beta2}
     source = locate.open_source(path)
-    findings = _optimizers.find(source, Hints(_by_prefix(owners) if isinstance(owners, Mapping) else owners, trainable))
-    for found in findings.optimizers:
-        found.settings = given | found.settings
-    return Checkpoint(contents_from(source, findings))
+    inventory = _optimizers.find(
+        source, Hints(_by_prefix(owners) if isinstance(owners, Mapping) else owners, trainable)
+    )
+    for adam in inventory.optimizers:
+        adam.settings = given | adam.settings
+    return Checkpoint(contents_from(source, inventory))
 
 
-def contents_from(source: Source, findings: Findings) -> Contents:
+def contents_from(source: Source, inventory: Inventory) -> Contents:
     weights = {
-        key: stored
-        for key, stored in source.tensors.items()
-        if key not in findings.state and key != bundle.OBJECT_GRAPH
+        key: stored for key, stored in source.tensors.items() if key not in inventory.state and key != OBJECT_GRAPH
     }
-    optimizers = [stored_adam(Origin(source, findings, found)) for found in findings.optimizers]
-    return Contents(source, findings, optimizers, weights)
+    optimizers = [stored_adam(Origin(source, inventory, adam)) for adam in inventory.optimizers]
+    return Contents(source, inventory, optimizers, weights)
 
 
 def stored_adam(origin: Origin) -> StoredAdam:
-    source, _, found = origin
-    defaults = {"beta1": 0.9, "beta2": 0.999, "epsilon": VARIANTS[found.settings["variant"]].default_epsilon}
-    settings = defaults | found.settings
-    assumed = [name for name in defaults if name not in found.settings] + found.assumed
-    batches_per_step = int(found.keras_options.get("gradient_accumulation_steps", 1))
+    source, _, adam = origin
+    defaults = {"beta1": 0.9, "beta2": 0.999, "epsilon": VARIANTS[adam.settings["variant"]].default_epsilon}
+    settings = defaults | adam.settings
+    assumed = [name for name in defaults if name not in adam.settings] + adam.assumed
+    batches_per_step = int(adam.keras_options.get("gradient_accumulation_steps", 1))
     if batches_per_step > 1 and isinstance(rate := settings.get("learning_rate"), StoredSchedule):
         settings["learning_rate"] = ByBatches.of(rate, batches_per_step)
     betas_are_assumed = "beta2" in assumed
-    clock = _clock(source, found, settings["beta1"], settings["beta2"], betas_are_assumed)
-    if found.step is None and clock.step is not None and betas_are_assumed:
+    clock = _clock(source, adam, settings["beta1"], settings["beta2"], betas_are_assumed)
+    if adam.step is None and clock.step is not None and betas_are_assumed:
         assumed.append("step")
-    if "learning_rate" not in settings and Topic.RATE not in found.unsupported:
-        found.lacks(Topic.RATE_NOT_STORED)
+    if "learning_rate" not in settings and Topic.RATE not in adam.unsupported:
+        adam.lacks(Topic.RATE_NOT_STORED)
     if clock.step is None and clock.beta1_power is None:
-        found.lacks(Topic.COUNT)
+        adam.lacks(Topic.COUNT)
 
     def moments(slot: str) -> Tensors:
-        keys = {variable: getattr(keys, slot) for variable, keys in found.slots.items()}
+        keys = {variable: getattr(keys, slot) for variable, keys in adam.slots.items()}
         return Tensors({variable: source.tensors[key] for variable, key in keys.items() if key is not None})
 
     return StoredAdam(
@@ -172,24 +173,24 @@ def stored_adam(origin: Origin) -> StoredAdam:
         v=moments("v"),
         vhat=moments("vhat") or None,
         **clock._asdict(),
-        name=found.name,
+        name=adam.name,
         settings=settings,
         assumed=tuple(assumed),
-        unsupported=tuple(found.unsupported.values()),
+        unsupported=tuple(adam.unsupported.values()),
         _origin=origin,
     )
 
 
-def _clock(source: Source, found: Found, beta1: float, beta2: float, betas_are_assumed: bool) -> Clock:
+def _clock(source: Source, adam: AdamRecord, beta1: float, beta2: float, betas_are_assumed: bool) -> Clock:
     """The stored half of the clock, and the other half where the betas give it."""
     betas_are_usable = all(0 <= beta < 1 and np.float32(beta) < 1 for beta in (beta1, beta2))
-    if not found.powers:
-        if found.step is None or betas_are_assumed or not betas_are_usable:
-            return Clock(found.step, beta1_power=None, beta2_power=None)
-        return Clock(found.step, replay_power(beta1, found.step), replay_power(beta2, found.step))
+    if not adam.powers:
+        if adam.step is None or betas_are_assumed or not betas_are_usable:
+            return Clock(adam.step, beta1_power=None, beta2_power=None)
+        return Clock(adam.step, replay_power(beta1, adam.step), replay_power(beta2, adam.step))
 
-    beta1_power, beta2_power = (source.tensors[key].load().dtype.type(source.number(key)) for key in found.powers)
-    step = found.step
+    beta1_power, beta2_power = (source.tensors[key].load().dtype.type(source.number(key)) for key in adam.powers)
+    step = adam.step
     if step is None and betas_are_usable:
         step = count_steps(
             beta1_power=beta1_power,

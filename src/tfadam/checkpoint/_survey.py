@@ -11,7 +11,7 @@ from tfadam._clock import replay_power
 from tfadam._state import Array
 from tfadam._variants import VARIANTS, BiasCorrection
 from tfadam.checkpoint._formats.source import Progress
-from tfadam.checkpoint._optimizers.inventory import Found
+from tfadam.checkpoint._optimizers.inventory import AdamRecord
 from tfadam.checkpoint._read import Contents, StoredAdam
 
 _TORCH_EPSILON = 1e-8  # optax's default too
@@ -33,8 +33,8 @@ class Survey:
         self._progress = progress
         self._unread = dict.fromkeys(self._tensors)
         self.not_finite: Counter[str] = Counter()
-        pairs = zip(contents.optimizers, contents.findings.optimizers)
-        self.update_gaps = [self._update_gap(state, found) for state, found in pairs]
+        pairs = zip(contents.optimizers, contents.inventory.optimizers)
+        self.update_gaps = [self._update_gap(state, adam) for state, adam in pairs]
         for key in list(self._unread):
             if self._tensors[key].is_numeric:
                 for _ in self._blocks(key):
@@ -50,7 +50,7 @@ class Survey:
             self._progress(block.nbytes)
             yield block
 
-    def _update_gap(self, state: StoredAdam, found: Found) -> UpdateGap | None:
+    def _update_gap(self, state: StoredAdam, adam: AdamRecord) -> UpdateGap | None:
         """Their step is TensorFlow's with epsilon multiplied by sqrt(1 - beta2 ** t); all else cancels."""
         power = _beta2_power(state)
         if power is None or VARIANTS[state.settings["variant"]].bias_correction is BiasCorrection.NONE:
@@ -60,7 +60,7 @@ class Survey:
         squared_length = 0.0
         squared_gaps = np.zeros(len(their_epsilons))
         with np.errstate(all="ignore"):
-            for keys in found.slots.values():
+            for keys in adam.slots.values():
                 divisor = keys.vhat or keys.v
                 if self._tensors[keys.m].shape != self._tensors[divisor].shape or not self._tensors[keys.m].is_float:
                     continue

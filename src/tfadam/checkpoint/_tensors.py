@@ -21,7 +21,7 @@ CHUNK_BYTES = 1 << 20  # stays in the cache between the read, the checksum and t
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """`dtype` is NumPy's name, "string" (an array of bytes objects) or "opaque" (raw bytes)."""
 
     dtype: str
@@ -70,7 +70,7 @@ class Stored:
 class Tensors(Mapping[str, Array]):
     """A read-only dict that reads, and verifies, a tensor each time it is looked up."""
 
-    def __init__(self, stored: Mapping[str, Stored], object_graph: Stored | None = None) -> None:
+    def __init__(self, stored: Mapping[str, StoredTensor], object_graph: StoredTensor | None = None) -> None:
         self._stored = stored
         self._object_graph = object_graph
 
@@ -90,30 +90,30 @@ class Tensors(Mapping[str, Array]):
         return f"<{len(self)} stored tensors>"
 
 
-def describe(arrays: Mapping[str, npt.ArrayLike]) -> dict[str, Stored]:
+def describe(arrays: Mapping[str, npt.ArrayLike]) -> dict[str, StoredTensor]:
     """What is stored stays on disk; arrays in memory are wrapped."""
     if isinstance(arrays, Tensors):
         return dict(arrays._stored)
     return {name: in_memory(array) for name, array in arrays.items()}
 
 
-def object_graph_of(arrays: Mapping[str, npt.ArrayLike]) -> Stored | None:
+def object_graph_of(arrays: Mapping[str, npt.ArrayLike]) -> StoredTensor | None:
     """The graph of the checkpoint that these tensors come from, if they are still as `read` gave them."""
     return arrays._object_graph if isinstance(arrays, Tensors) else None
 
 
-def in_memory(value: npt.ArrayLike) -> Stored:
+def in_memory(value: npt.ArrayLike) -> StoredTensor:
     array = in_native_order(np.asarray(value))
     dtype = "string" if array.dtype.kind in "OSU" else array.dtype.name
-    return Stored(dtype, array.shape, array.nbytes, load=lambda: array)
+    return StoredTensor(dtype, array.shape, array.nbytes, load=lambda: array)
 
 
-def computed(dtype: str, shape: Shape, compute: Callable[[], npt.ArrayLike]) -> Stored:
+def computed(dtype: str, shape: Shape, compute: Callable[[], npt.ArrayLike]) -> StoredTensor:
     """A tensor that is made only when it is written."""
-    return Stored(dtype, shape, size_of(dtype, shape), load=lambda: np.asarray(compute(), numpy_dtype(dtype)))
+    return StoredTensor(dtype, shape, size_of(dtype, shape), load=lambda: np.asarray(compute(), numpy_dtype(dtype)))
 
 
-def streamed(dtype: str, shape: Shape, stream: Stream, crc: int | None = None) -> Stored:
+def streamed(dtype: str, shape: Shape, stream: Stream, crc: int | None = None) -> StoredTensor:
     def load() -> Array:
         array = np.empty(shape, numpy_dtype(dtype))
         unfilled = as_bytes(array)
@@ -122,10 +122,10 @@ def streamed(dtype: str, shape: Shape, stream: Stream, crc: int | None = None) -
             unfilled = unfilled[len(chunk) :]
         return array
 
-    return Stored(dtype, shape, size_of(dtype, shape), load, stream, crc)
+    return StoredTensor(dtype, shape, size_of(dtype, shape), load, stream, crc)
 
 
-def zeros_like(stored: Stored) -> Stored:
+def zeros_like(stored: StoredTensor) -> StoredTensor:
     size = size_of(stored.dtype, stored.shape)
 
     def stream() -> Iterator[bytes]:
@@ -134,7 +134,7 @@ def zeros_like(stored: Stored) -> Stored:
     return streamed(stored.dtype, stored.shape, stream)
 
 
-def cast(stored: Stored, dtype: str) -> Stored:
+def cast(stored: StoredTensor, dtype: str) -> StoredTensor:
     return stored if stored.dtype == dtype else computed(dtype, stored.shape, stored.load)
 
 

@@ -12,11 +12,10 @@ from tfadam import _state
 from tfadam._settings import as_tensorflow_reads
 from tfadam._state import AdamState
 from tfadam.checkpoint import _destination, _formats, _output, _tensors
-from tfadam.checkpoint._formats import bundle
-from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX, ObjectGraph
+from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH, VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._formats.source import Draft, Naming
 from tfadam.checkpoint._read import Origin, StoredAdam, origin_of
-from tfadam.checkpoint._tensors import Stored, Tensors
+from tfadam.checkpoint._tensors import StoredTensor, Tensors
 
 
 def write(
@@ -50,8 +49,8 @@ def write(
     object_graph = _object_graph(weights, tensors, origins)
 
     for each, origin in zip(states, origins):
-        if origin and (origin.findings.name_based or origin.source.naming is Naming.OBJECT_GRAPH):
-            _check_variant(each, origin.found.settings["variant"])
+        if origin and (origin.inventory.name_based or origin.source.naming is Naming.OBJECT_GRAPH):
+            _check_variant(each, origin.adam.settings["variant"])
             add_under_stored_names(tensors, each, origin)
         elif object_graph is None:
             _check_variant(each, "tf1")
@@ -59,7 +58,7 @@ def write(
         else:
             raise ValueError("the object graph has no place for this state. Pass the stored optimizer as like.")
     if object_graph is not None:
-        tensors[bundle.OBJECT_GRAPH] = _restricted(object_graph, tensors, destination)
+        tensors[OBJECT_GRAPH] = _restricted(object_graph, tensors, destination)
     source = next((origin.source for origin in origins if origin), None)
     _output.write(destination, _formats.BUNDLE, Draft(tensors), force=force, becomes_latest=True, origin=source)
 
@@ -71,21 +70,21 @@ def _as_list(states: AdamState | Sequence[AdamState] | None) -> list[AdamState]:
 
 
 def _object_graph(
-    weights: Mapping[str, npt.ArrayLike], tensors: dict[str, Stored], origins: Sequence[Origin | None]
-) -> Stored | None:
+    weights: Mapping[str, npt.ArrayLike], tensors: dict[str, StoredTensor], origins: Sequence[Origin | None]
+) -> StoredTensor | None:
     """Without its graph, `tf.train.Checkpoint` would restore nothing, and say nothing."""
-    candidates = [tensors.get(bundle.OBJECT_GRAPH), _tensors.object_graph_of(weights)]
-    candidates += [origin.source.tensors.get(bundle.OBJECT_GRAPH) for origin in origins if origin]
+    candidates = [tensors.get(OBJECT_GRAPH), _tensors.object_graph_of(weights)]
+    candidates += [origin.source.tensors.get(OBJECT_GRAPH) for origin in origins if origin]
     graph = next((each for each in candidates if each is not None), None)
     if graph is None and not isinstance(weights, Tensors) and any(key.endswith(VARIABLE_SUFFIX) for key in tensors):
         raise ValueError(
             "the weights come from an object-based checkpoint, but its object graph is missing. "
-            f"Add ck.tensors[{bundle.OBJECT_GRAPH!r}] to them under that key."
+            f"Add ck.tensors[{OBJECT_GRAPH!r}] to them under that key."
         )
     return graph
 
 
-def _restricted(object_graph: Stored, tensors: dict[str, Stored], prefix: Path) -> Stored:
+def _restricted(object_graph: StoredTensor, tensors: dict[str, StoredTensor], prefix: Path) -> StoredTensor:
     graph = ObjectGraph(object_graph, tensors, prefix)
     if unknown := [key for key in tensors if key not in graph.full_names and key.endswith(VARIABLE_SUFFIX)]:
         raise ValueError(f"the object graph does not lead to {unknown[0]!r}, so TensorFlow would not restore it.")
@@ -94,7 +93,7 @@ def _restricted(object_graph: Stored, tensors: dict[str, Stored], prefix: Path) 
     return graph.restricted_to(tensors)
 
 
-def add_under_default_names(tensors: dict[str, Stored], state: AdamState) -> None:
+def add_under_default_names(tensors: dict[str, StoredTensor], state: AdamState) -> None:
     """Adds the state as `tf.train.AdamOptimizer` names it in a graph without scopes."""
     if state.vhat is not None:
         raise ValueError("TensorFlow's AdamOptimizer has no AMSGrad. Set state.vhat to None to drop it.")
@@ -105,35 +104,35 @@ def add_under_default_names(tensors: dict[str, Stored], state: AdamState) -> Non
         tensors[unused(name, tensors)] = _tensors.in_memory(power)
 
 
-def add_under_stored_names(tensors: dict[str, Stored], state: AdamState, origin: Origin) -> None:
-    source, findings, found = origin
+def add_under_stored_names(tensors: dict[str, StoredTensor], state: AdamState, origin: Origin) -> None:
+    source, inventory, adam = origin
     written = {}
     for variable, moments in _moments_by_variable(tensors, state).items():
-        keys = found.slots.get(variable)
-        if keys is None and not (findings.name_based and found.powers):
-            raise ValueError(f"{found.name!r} has no slots for {variable!r} in {source.path}. Leave its moments out.")
+        keys = adam.slots.get(variable)
+        if keys is None and not (inventory.name_based and adam.powers):
+            raise ValueError(f"{adam.name!r} has no slots for {variable!r} in {source.path}. Leave its moments out.")
         if ("vhat" in moments) != bool(keys and keys.vhat):
-            raise ValueError(f"of the state and {found.name!r}, only one has AMSGrad. Make state.vhat agree with it.")
+            raise ValueError(f"of the state and {adam.name!r}, only one has AMSGrad. Make state.vhat agree with it.")
         for slot, moment in moments.items():
             key = getattr(keys, slot) if keys else unused(f"{variable}/Adam", tensors)
             tensors[key] = written[key] = moment
-    tensors |= {key: written[first] for key, first in findings.partitions.items() if first in written}
+    tensors |= {key: written[first] for key, first in inventory.repeated_slots.items() if first in written}
 
     # What the optimizer keeps beside its moments, such as its learning rate, stays as it was.
-    other_slots = {key for each in findings.optimizers for keys in each.slots.values() for key in keys.all()}
-    if not found.powers or source.naming is Naming.OBJECT_GRAPH:
-        for key in sorted(findings.state - other_slots - tensors.keys()):
+    other_slots = {key for each in inventory.optimizers for keys in each.slots.values() for key in keys.all()}
+    if not adam.powers or source.naming is Naming.OBJECT_GRAPH:
+        for key in sorted(inventory.state - other_slots - tensors.keys()):
             tensors[key] = source.tensors[key]
-    if found.powers:
-        for key, power in zip(found.powers, _powers(state)):
+    if adam.powers:
+        for key, power in zip(adam.powers, _powers(state)):
             tensors[key] = _tensors.cast(_tensors.in_memory(power), source.tensors[key].dtype)
-    if found.counter:
+    if adam.counter:
         if state.step is None:
-            raise ValueError(f"{found.name!r} needs the count. Set state.step to the number of steps taken.")
-        tensors[found.counter] = _tensors.in_memory(np.array(state.step, source.tensors[found.counter].dtype))
+            raise ValueError(f"{adam.name!r} needs the count. Set state.step to the number of steps taken.")
+        tensors[adam.counter] = _tensors.in_memory(np.array(state.step, source.tensors[adam.counter].dtype))
 
 
-def _moments_by_variable(weights: Mapping[str, Stored], state: AdamState) -> dict[str, dict[str, Stored]]:
+def _moments_by_variable(weights: Mapping[str, StoredTensor], state: AdamState) -> dict[str, dict[str, StoredTensor]]:
     slots = {slot: _tensors.describe(moments) for slot, moments in _state.slots_of(state).items()}
     by_variable = {}
     for variable in dict.fromkeys(itertools.chain(*slots.values())):

@@ -33,7 +33,7 @@ class _Leaf(NamedTuple):
     vhat: jax.Array | None
 
 
-class _Result(NamedTuple):
+class _LeafUpdate(NamedTuple):
     change: jax.Array  # what optax adds to the weight
     m: jax.Array
     v: jax.Array
@@ -155,11 +155,11 @@ def _checked_gradient(leaf: _Leaf) -> jax.Array:
     return _as_reals(g.astype(leaf.m.dtype))
 
 
-def _unchanged(leaf: _Leaf) -> _Result:
-    return _Result(change=-jnp.zeros_like(leaf.m), m=leaf.m, v=leaf.v, vhat=leaf.vhat)  # adding -0 changes no bit
+def _unchanged(leaf: _Leaf) -> _LeafUpdate:
+    return _LeafUpdate(change=-jnp.zeros_like(leaf.m), m=leaf.m, v=leaf.v, vhat=leaf.vhat)  # adding -0 changes no bit
 
 
-def _updated(options: Options, scalars: Coefficients, leaf: _Leaf, g: jax.Array) -> _Result:
+def _updated(options: Options, scalars: Coefficients, leaf: _Leaf, g: jax.Array) -> _LeafUpdate:
     # From a weight of -0, the rule leaves exactly the negated step.
     old = VariableState(w=-jnp.zeros_like(leaf.m), m=leaf.m, v=leaf.v, vhat=leaf.vhat).map(_as_reals)
     new = _rule.update(options._replace(decay=Decay.NONE), scalars, OPS, old, g)
@@ -169,7 +169,7 @@ def _updated(options: Options, scalars: Coefficients, leaf: _Leaf, g: jax.Array)
         new = new._replace(w=jnp.where(scalars.weight_decay == 0, new.w, change_with_decay))
     if jnp.iscomplexobj(leaf.m):
         new = new.map(lambda pairs: jax.lax.complex(pairs[..., 0], pairs[..., 1]))
-    return _Result(change=new.w, m=new.m, v=new.v, vhat=new.vhat)
+    return _LeafUpdate(change=new.w, m=new.m, v=new.v, vhat=new.vhat)
 
 
 def _narrowed(change: jax.Array, leaf: _Leaf) -> jax.Array:

@@ -119,7 +119,7 @@ def _update_sparse(update: Update, settings: Settings, clock: Clock) -> None:
     rows, places = tf.unique(update.gradient.indices)
     totals = tf.math.unsorted_segment_sum(cast(update.gradient.values, dtype), places, tf.size(rows))
     scalars = _scalars(settings, clock, dtype, sparse=True)
-    table = backend.Table(
+    table = backend.TensorFlowRows(
         update.variables, tf.IndexedSlices(totals, rows), scalars, may_fuse=not tf.distribute.has_strategy()
     )
     _sparse.update_table(table, settings)

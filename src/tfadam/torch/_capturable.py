@@ -119,7 +119,7 @@ class CapturedStep:
         self._step(groups, state)
         for param, moments in state.items():
             for key, moment in moments.items():
-                if moment is not given[param][key]:  # it was refitted to its parameter's layout
+                if moment is not given[param][key]:  # it was refitted to its parameter's strides
                     given[param][key].copy_(moment)
 
     def _step(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:

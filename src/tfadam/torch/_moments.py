@@ -33,7 +33,7 @@ def spec(name: str, param: Tensor) -> MomentSpec:
 
 
 def fitted(moment: Tensor, key: str, name: str, param: Tensor) -> Tensor:
-    """A copy of `moment` with the device, layout and sharding of `param`."""
+    """A copy of `moment` with the device, strides and sharding of `param`."""
     if moment.shape != param.shape:
         raise ValueError(
             f"parameter {name!r} has shape {tuple(param.shape)}, but its {key} has shape {tuple(moment.shape)}. "

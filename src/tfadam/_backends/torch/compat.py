@@ -92,7 +92,7 @@ def overrides_operations(tensor: Tensor) -> bool:
     return owner is not Tensor and kind.__torch_function__ is not torch.nn.Parameter.__torch_function__
 
 
-def layout_check(*tensors: Tensor) -> Callable[..., bool]:
+def guard_for(*tensors: Tensor) -> Callable[..., bool]:
     """Returns a function that tells whether its arguments have the types, devices, dtypes, shapes and strides of these.
 
     It is torch.compile's own check, and takes one call for all tensors.

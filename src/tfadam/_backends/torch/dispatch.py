@@ -91,7 +91,7 @@ class GroupStep(NamedTuple):
     variables: Sequence[Hashable] = ()  # if given, gradients with the same entry have one norm under clipnorm
 
 
-class _Variable(NamedTuple):
+class _LocalPart(NamedTuple):
     """This process's part of a variable and of its gradient, in real numbers."""
 
     state: VariableState[Tensor]
@@ -107,7 +107,7 @@ class _Variable(NamedTuple):
         return tensors.is_compact(w) and all(tensors.have_same_order(w, other) for other in others)
 
 
-_MakeWork: TypeAlias = Callable[[list[_Variable]], Work]
+_MakeWork: TypeAlias = Callable[[list[_LocalPart]], Work]
 
 
 class _BatchKey(NamedTuple):
@@ -173,14 +173,14 @@ def _is_lazy_view(tensor: Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
 
 
-def _variable(state: VariableState[Tensor], gradient: Tensor, weights: _WeightMemory) -> _Variable:
+def _variable(state: VariableState[Tensor], gradient: Tensor, weights: _WeightMemory) -> _LocalPart:
     given = compat.sparse_values(gradient) if gradient.is_sparse else gradient
     values = tensors.resolved(given)
     if weights.overlaps(values):  # as in a bilinear loss; the step must not change a gradient
         values = values.clone()
     local_state = state.map(lambda tensor: tensors.local(tensors.resolved(tensor)))
     local_values = tensors.local(values)
-    return _Variable(
+    return _LocalPart(
         state=local_state,
         gradient=local_values,
         indices=compat.sparse_indices(gradient) if gradient.is_sparse else None,
@@ -189,7 +189,7 @@ def _variable(state: VariableState[Tensor], gradient: Tensor, weights: _WeightMe
     )
 
 
-def _choose(variable: _Variable, path: Path) -> _MakeWork:
+def _choose(variable: _LocalPart, path: Path) -> _MakeWork:
     w = variable.state.w
     is_sparse = variable.indices is not None
     if not w.numel():
@@ -239,7 +239,7 @@ def try_before_capture(tensor: Tensor) -> None:
         _may_use_fused_adam(tensor.device)
 
 
-def _cpu_batch(variables: list[_Variable]) -> Work:
+def _cpu_batch(variables: list[_LocalPart]) -> Work:
     batch = ContiguousBatch(
         dtype=tensors.DTYPE_NAMES[variables[0].state.w.dtype],
         gradient_dtype=tensors.DTYPE_NAMES[variables[0].gradient.dtype],
@@ -251,33 +251,33 @@ def _cpu_batch(variables: list[_Variable]) -> Work:
     return batch
 
 
-def _cpu_strided(variables: list[_Variable]) -> Work:
+def _cpu_strided(variables: list[_LocalPart]) -> Work:
     (variable,) = variables
     return StridedVariable(variable.state.map(tensors.as_array), tensors.as_array(variable.gradient), compat.THREADS)
 
 
-def _cpu_sparse(variables: list[_Variable]) -> Work:
+def _cpu_sparse(variables: list[_LocalPart]) -> Work:
     (variable,) = variables
     assert variable.indices is not None
     state = variable.state.map(tensors.as_array)
     return SparseVariable(state, tensors.as_array(variable.gradient), variable.indices.numpy(), compat.THREADS)
 
 
-def _dense_operations(variables: list[_Variable]) -> Work:
+def _dense_operations(variables: list[_LocalPart]) -> Work:
     return operations.DenseBatch([each.state for each in variables], [each.gradient for each in variables])
 
 
-def _fused_batch(variables: list[_Variable]) -> Work:
+def _fused_batch(variables: list[_LocalPart]) -> Work:
     return fused.FusedBatch([each.state for each in variables], [each.gradient for each in variables])
 
 
-def _sparse_operations(variables: list[_Variable]) -> Work:
+def _sparse_operations(variables: list[_LocalPart]) -> Work:
     (variable,) = variables
     assert variable.indices is not None
-    return operations.SparseVariable(variable.state, variable.gradient, variable.indices)
+    return operations.SparseSlices(variable.state, variable.gradient, variable.indices)
 
 
-def _triton_batch(variables: list[_Variable]) -> Work:
+def _triton_batch(variables: list[_LocalPart]) -> Work:
     return _triton_kernel()([each.state for each in variables], [each.gradient for each in variables])
 
 
@@ -293,7 +293,7 @@ def _triton_kernel() -> Callable[[list[VariableState[Tensor]], list[Tensor]], Wo
 class _Empty(NamedTuple):
     """Variables with no elements here. Other processes may hold some, so they keep their place among the norms."""
 
-    variables: list[_Variable]
+    variables: list[_LocalPart]
 
     def sums_of_squares(self, settings: Settings) -> Tensor:
         moment = self.variables[0].state.m

@@ -55,7 +55,7 @@ def _update(
         compat.foreach_copy_(column.members, updated.members)
 
 
-class SparseVariable(NamedTuple):
+class SparseSlices(NamedTuple):
     """One variable, and slices of its gradient."""
 
     state: VariableState[Tensor]
@@ -70,7 +70,7 @@ class SparseVariable(NamedTuple):
         scalars = arithmetic.coefficients(settings, clock, moment, sparse=True)
         with arithmetic.flushing_subnormals(moment.device):
             (slices,) = clipped(settings.options(), scalars, [pieces.Piece(0, self.state, self.values)], scale).members
-            table = _Table(self.state, tuple(self.indices), self._row_totals(slices), scalars)
+            table = _TensorRows(self.state, tuple(self.indices), self._row_totals(slices), scalars)
             _sparse.update_table(table, settings)
 
     def _row_totals(self, slices: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class SparseVariable(NamedTuple):
         return torch.zeros_like(slices).index_put_((places,), slices, accumulate=True)[places]
 
 
-class _Table(NamedTuple):
+class _TensorRows(NamedTuple):
     state: VariableState[Tensor]
     row_index: tuple[Tensor, ...]
     gradients: Tensor

@@ -64,7 +64,7 @@ def _plan_for_all(
     states: Mapping[int, VariableState[Tensor]], gradients: Mapping[int, Tensor], path: Path
 ) -> "_Plan | None":
     on_the_cpu = {position: state for position, state in states.items() if state.w.is_cpu}
-    # Only the layout of a stand-in counts. Nothing touches its memory, so it occupies none.
+    # Only the strides of a stand-in count. Nothing touches its memory, so it occupies none.
     given = [gradients[each] if each in gradients else torch.empty_like(state.w) for each, state in on_the_cpu.items()]
     plan = _Plan.if_possible(dispatch.sort(list(on_the_cpu.values()), given, path), on_the_cpu, given, path)
     return plan if plan and plan.can_leave_some_out else None
@@ -85,7 +85,7 @@ class _DeviceBatch(NamedTuple):
 class _Plan:
     """Tasks that serve again while the weights and moments stay where they are.
 
-    It compares every layout and address at every step, so storage may be replaced at any time.
+    It compares every dtype, stride and address at every step, so storage may be replaced at any time.
     """
 
     def __init__(
@@ -94,8 +94,8 @@ class _Plan:
         self.path = path
         self._member_at = {position: member for member, position in enumerate(states)}
         columns = list(zip(*map(VariableState.tensors, states.values())))
-        self._all_have_their_layouts = compat.layout_check(*itertools.chain(*columns, gradients))
-        self._layout_checks = list(map(compat.layout_check, *columns, gradients))  # for steps that leave some out
+        self._guard_of_all = compat.guard_for(*itertools.chain(*columns, gradients))
+        self._guards = list(map(compat.guard_for, *columns, gradients))  # for steps that leave some out
         self._all_addresses = [list(map(address, column)) for column in columns]
         # No gradient may be at these: it would change during the step, or it has been freed.
         self._forbidden = frozenset([*itertools.chain(*self._all_addresses), 0])
@@ -130,7 +130,7 @@ class _Plan:
         """Returns None if the tensors must be sorted anew."""
         if positions != self._positions and not self._select(positions):
             return None
-        if len(columns) != len(self._addresses) or not self._have_their_layouts(columns, gradients):
+        if len(columns) != len(self._addresses) or not self._pass_their_guards(columns, gradients):
             return None
         for column, planned in zip(columns, self._addresses):
             if list(map(address, column)) != planned:
@@ -151,11 +151,11 @@ class _Plan:
             for recipe, members in self._device_batches
         ]
 
-    def _have_their_layouts(self, columns: list[list[Tensor]], gradients: list[Tensor]) -> bool:
-        if len(self._taken) == len(self._layout_checks):
-            return self._all_have_their_layouts(*itertools.chain(*columns, gradients))
+    def _pass_their_guards(self, columns: list[list[Tensor]], gradients: list[Tensor]) -> bool:
+        if len(self._taken) == len(self._guards):
+            return self._guard_of_all(*itertools.chain(*columns, gradients))
         rows = zip(self._taken, zip(*columns, gradients))
-        return all(self._layout_checks[member](*own) for member, own in rows)
+        return all(self._guards[member](*own) for member, own in rows)
 
     def _select(self, positions: Sequence[int]) -> bool:
         """Prepares the steps of just these variables, and returns whether the plan allows that."""

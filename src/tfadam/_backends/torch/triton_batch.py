@@ -41,7 +41,7 @@ def constants(
     }
 
 
-class _Table:
+class _AddressTable:
     """The kernel's rows. They go to the device again only when a gradient has moved."""
 
     def __init__(self, states: list[VariableState[Tensor]]) -> None:
@@ -71,11 +71,11 @@ class TritonBatch:
     """Variables on one device whose tensors each fill a block of memory, in the same order."""
 
     def __init__(
-        self, states: list[VariableState[Tensor]], gradients: list[Tensor], table: _Table | None = None
+        self, states: list[VariableState[Tensor]], gradients: list[Tensor], table: _AddressTable | None = None
     ) -> None:
         self._states = states
         self._gradients = gradients
-        self._table = table or _Table(states)
+        self._table = table or _AddressTable(states)
 
     def recipe(self) -> "functools.partial[TritonBatch]":
         return functools.partial(TritonBatch, table=self._table)

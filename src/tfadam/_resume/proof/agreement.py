@@ -9,7 +9,7 @@ from tfadam._state import Array, Shape
 Axes: TypeAlias = tuple[int, ...]  # what to give `transpose`, to get from the model's tensor to the stored one
 
 
-class Agreement(NamedTuple):
+class Alignment(NamedTuple):
     axes: Axes | None  # None if the numbers agree only when they are sorted
     stored_numbers: Array  # in the model's arrangement
 
@@ -61,18 +61,18 @@ def as_the_model_has_it(theirs: Array, ours: Shape, axes: Axes) -> Array:
     return theirs.reshape([ours[axis] for axis in axes]).transpose(np.argsort(axes))
 
 
-def in_order(ours: Array, theirs: Array, allowed: float) -> Agreement | None:
+def in_order(ours: Array, theirs: Array, allowed: float) -> Alignment | None:
     """Compares element by element. Tensors of other shapes are read as they lie."""
     if ours.size != theirs.size:
         return None
     for axes in fitting_axes(ours.shape, theirs.shape) or usual_axes(ours.ndim)[:1]:
         arranged = as_the_model_has_it(theirs, ours.shape, axes)
         if gap(ours, arranged) <= allowed:
-            return Agreement(axes, arranged)
+            return Alignment(axes, arranged)
     return None
 
 
-def in_any_order(ours: Array, theirs: Array, allowed: float) -> Agreement | None:
+def in_any_order(ours: Array, theirs: Array, allowed: float) -> Alignment | None:
     if agreement := in_order(ours, theirs, allowed):
         return agreement
     ranks, ascending = np.argsort(ours, axis=None), np.sort(theirs, axis=None)
@@ -80,7 +80,7 @@ def in_any_order(ours: Array, theirs: Array, allowed: float) -> Agreement | None
         return None
     arranged = np.empty(ours.size, ours.dtype)
     arranged[ranks] = ascending
-    return Agreement(None, arranged.reshape(ours.shape))
+    return Alignment(None, arranged.reshape(ours.shape))
 
 
 def closest(ours: Array, theirs: Array) -> tuple[float, Array] | None:

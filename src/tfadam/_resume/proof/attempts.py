@@ -14,7 +14,7 @@ from tfadam._resume.links import Links
 from tfadam._resume.proof import agreement, probes
 from tfadam._resume.proof.probes import Feed
 from tfadam._resume.proof.proposals import Proposer
-from tfadam._resume.proof.search import Outcome, Rules, Search
+from tfadam._resume.proof.search import Rules, Search, SearchResult
 from tfadam._resume.proof.sides import KeySet, ModelSide, StoredSide, union
 from tfadam._resume.proof.walk import Walk
 from tfadam._state import Array, Shape
@@ -39,7 +39,7 @@ class Attempt(NamedTuple):
     walk: Walk
     feed: Feed
     proposer: Proposer
-    outcome: Outcome
+    outcome: SearchResult
 
     @property
     def side(self) -> ModelSide:

@@ -7,7 +7,7 @@ import numpy as np
 from tfadam._graph import Node
 from tfadam._resume.proof import agreement, diagnosis, endings, probes, unknowns
 from tfadam._resume.proof.probes import Feed
-from tfadam._resume.proof.search import Outcome
+from tfadam._resume.proof.search import SearchResult
 from tfadam._resume.proof.sides import KeySet, ModelSide, StoredSide
 from tfadam._resume.proof.walk import Stage, Values, Verdict, Walk
 from tfadam._state import Array
@@ -19,7 +19,12 @@ _MOST_FAULTS = 3
 
 
 def faults(
-    stored: StoredSide, side: ModelSide, feed: Feed, outcome: Outcome, weight: Callable[[str], Array], of_others: KeySet
+    stored: StoredSide,
+    side: ModelSide,
+    feed: Feed,
+    outcome: SearchResult,
+    weight: Callable[[str], Array],
+    of_others: KeySet,
 ) -> list[str]:
     example = side.forward.example
     takes_ids = [bool(entry and entry.vocabulary) for entry in feed]
@@ -40,7 +45,7 @@ def faults(
     return []
 
 
-def _stages(walk: Walk, outcome: Outcome, compares: bool) -> Iterator[Stage]:
+def _stages(walk: Walk, outcome: SearchResult, compares: bool) -> Iterator[Stage]:
     """Yields each stage. The caller may change its values before the next runs."""
     values: Values = {}
     adopted: dict[Node, Array] = {}
@@ -53,7 +58,7 @@ def _stages(walk: Walk, outcome: Outcome, compares: bool) -> Iterator[Stage]:
             walk.adopt(dict(adopted))
 
 
-def _differences(walk: Walk, outcome: Outcome, of_others: KeySet) -> Iterator[str]:
+def _differences(walk: Walk, outcome: SearchResult, of_others: KeySet) -> Iterator[str]:
     count = 0
     values: Values = {}
     for number, (choice, stage) in enumerate(zip(outcome.choices, _stages(walk, outcome, compares=True), strict=True)):
@@ -70,7 +75,7 @@ def _differences(walk: Walk, outcome: Outcome, of_others: KeySet) -> Iterator[st
             yield diagnosis.of_output(walk, output, values, of_others)
 
 
-def _differences_when_padded(walk: Walk, outcome: Outcome, inputs: Sequence[Array]) -> Iterator[str]:
+def _differences_when_padded(walk: Walk, outcome: SearchResult, inputs: Sequence[Array]) -> Iterator[str]:
     """Only the outputs count, and those only where there is no padding: a loss leaves the others out."""
     values: Values = {}
     for stage in _stages(walk, outcome, compares=False):

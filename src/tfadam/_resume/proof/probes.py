@@ -21,7 +21,7 @@ _DEFAULT_LENGTH = 12
 _RESCALING = ("rescale", "normalization", "multiply", "divide", "subtract", "add", "cast")
 
 
-class Entry(NamedTuple):
+class InputRoute(NamedTuple):
     """Where one of the model's inputs enters the stored graph."""
 
     node: Node
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
         return moved.astype(np.float32) if is_float else moved
 
 
-Feed = Sequence[Entry | None]  # for each of the model's inputs
+Feed = Sequence[InputRoute | None]  # for each of the model's inputs
 
 
 def made_up_examples(stored: StoredSide, may_move_axes: bool) -> list[list[Array]]:
@@ -68,7 +68,7 @@ def feeds(example: Sequence[Array], stored: StoredSide) -> list[Feed]:
     nodes = stored.graph.inputs
     options = [[[*_entries(array.shape, node, stored)] for node in nodes] for array in example]
 
-    def extended(feed: list[Entry | None]) -> Iterator[Feed]:
+    def extended(feed: list[InputRoute | None]) -> Iterator[Feed]:
         if len(feed) == len(example):
             yield feed
             return
@@ -84,7 +84,7 @@ def feeds(example: Sequence[Array], stored: StoredSide) -> list[Feed]:
 def past_the_rescaling(feed: Feed, stored: StoredSide) -> Feed | None:
     """Returns the feed for a model that leaves a leading rescaling to its loader."""
 
-    def moved_on(entry: Entry) -> Entry:
+    def moved_on(entry: InputRoute) -> InputRoute:
         node = entry.node
         while len(users := stored.graph.consumers[node]) == 1 and users[0].op in _RESCALING:
             if stored.upstream[users[0]] or stored.data_operands(users[0]) != [node]:
@@ -96,14 +96,14 @@ def past_the_rescaling(feed: Feed, stored: StoredSide) -> Feed | None:
     return moved if moved != list(feed) else None
 
 
-def _entries(shape: Shape, node: Node, stored: StoredSide) -> Iterator[Entry]:
+def _entries(shape: Shape, node: Node, stored: StoredSide) -> Iterator[InputRoute]:
     declared = node.attributes.get("shape")
     vocabulary = _vocabulary(node, stored)
-    by_order: dict[object, Entry] = {}  # moving an axis of length 1 changes nothing
+    by_order: dict[object, InputRoute] = {}  # moving an axis of length 1 changes nothing
     for axes in agreement.usual_axes(len(shape)):
         moved = tuple(shape[axis] for axis in axes)
         by_order.setdefault(
-            (moved, tuple(axis for axis in axes if shape[axis] > 1)), Entry(node, axes, moved, vocabulary)
+            (moved, tuple(axis for axis in axes if shape[axis] > 1)), InputRoute(node, axes, moved, vocabulary)
         )
     entries = list(by_order.values())
     if not declared:  # early versions of TensorFlow write () for an unknown shape

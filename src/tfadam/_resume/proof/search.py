@@ -39,10 +39,10 @@ class Choice(NamedTuple):
 
 
 @dataclass
-class _State:
+class _Reached:
     """A point that the search has reached, and can come back to."""
 
-    before: "_State | None" = None
+    before: "_Reached | None" = None
     choice: Choice | None = None
     next_stage: int = 0
     taken: KeySet = 0  # the stored tensors that have a place
@@ -52,7 +52,7 @@ class _State:
 
     def choices(self) -> list[Choice]:
         found = []
-        state: _State | None = self
+        state: _Reached | None = self
         while state and state.choice:
             found.append(state.choice)
             state = state.before
@@ -73,7 +73,7 @@ class Fault(NamedTuple):
     text: str
 
 
-class Outcome(NamedTuple):
+class SearchResult(NamedTuple):
     choices: list[Choice]  # by stage; with a fault, those before it
     endings: dict[Value, Ending]
     fault: Fault | None
@@ -92,14 +92,14 @@ class Search:
         self._walk = walk
         self._proposer = proposer
         self._rules = rules
-        self._furthest: Outcome | None = None
+        self._furthest: SearchResult | None = None
         self._has_a_gap = False
         self._progress = 0
         self._trials = 0
 
-    def run(self) -> Outcome:
+    def run(self) -> SearchResult:
         side = self._walk.side
-        stack = [self._successors(_State(), {})]
+        stack = [self._successors(_Reached(), {})]
         sizes = [0]
         while stack and self._trials < _MOST_TRIALS:
             successor = next(stack[-1], None)
@@ -116,22 +116,24 @@ class Search:
                     del stack[0], sizes[0]
             elif outcome := self._finished(state, values):
                 return outcome
-        return self._furthest or Outcome([], {}, Fault(0, "No pairing was found under which the outputs agree."), 0)
+        return self._furthest or SearchResult(
+            [], {}, Fault(0, "No pairing was found under which the outputs agree."), 0
+        )
 
-    def _finished(self, state: _State, values: Values) -> Outcome | None:
+    def _finished(self, state: _Reached, values: Values) -> SearchResult | None:
         walk = self._walk
         walk.adopt(state.adopted)
         self._trials += 1
         found = endings.agreeing(walk, values, self._rules.of_others, self._rules.other_than)
         if (output := endings.first_unexplained(walk, found)) is None:
-            return Outcome(state.choices(), found, None, self._progress)
+            return SearchResult(state.choices(), found, None, self._progress)
         if self._is_furthest(state):
             self._note(
                 state, self._waiting_text(state) or diagnosis.of_output(walk, output, values, self._rules.of_others)
             )
         return None
 
-    def _successors(self, state: _State, values: Values) -> Iterator[tuple[_State, Values]]:
+    def _successors(self, state: _Reached, values: Values) -> Iterator[tuple[_Reached, Values]]:
         """Yields each way to go on: first with the proposals that agree, and then with those that may yet."""
         if state.next_stage == 0:  # it needs no weights
             nothing = Proposal(Links(), 0, is_customary=True)
@@ -162,7 +164,7 @@ class Search:
             text = self._waiting_text(state)
             self._note(state, text or diagnosis.of_missing_partner(self._walk, turn.layer, state.taken, refusals))
 
-    def _turn(self, state: _State) -> _Turn:
+    def _turn(self, state: _Reached) -> _Turn:
         walk = self._walk
         layer = walk.side.layers[state.next_stage - 1]
         operands = walk.side.data_operands(walk.side.users[layer][0])
@@ -174,7 +176,7 @@ class Search:
             rivals=walk.stored.set_of(candidates),
         )
 
-    def _is_worth_postponing(self, state: _State, turn: _Turn, proposal: Proposal, stage: Stage) -> bool:
+    def _is_worth_postponing(self, state: _Reached, turn: _Turn, proposal: Proposal, stage: Stage) -> bool:
         """Returns whether a proposal that does not agree now may still be the right one."""
         if stage.verdict is Verdict.UNKNOWN:
             return proposal.is_customary
@@ -185,20 +187,20 @@ class Search:
         return self._may_agree_later(turn.layer)
 
     def _after_a_postponed(
-        self, state: _State, turn: _Turn, proposal: Proposal, stage: Stage
-    ) -> Iterator[tuple[_State, Values]]:
+        self, state: _Reached, turn: _Turn, proposal: Proposal, stage: Stage
+    ) -> Iterator[tuple[_Reached, Values]]:
         if stage.verdict is Verdict.DIFFERS and state.next_stage in self._rules.overruled:
             if overruled := self._walk.overrule(state.next_stage, stage, proposal.keys):
                 yield from self._after(state, turn, proposal, overruled, is_overruled=True)
         elif state.waiting < _MOST_WAITING or stage.verdict is Verdict.UNKNOWN:
             yield from self._after(state, turn, proposal, stage)
 
-    def _note_a_gap(self, state: _State, proposal: Proposal, stage: Stage) -> None:
+    def _note_a_gap(self, state: _Reached, proposal: Proposal, stage: Stage) -> None:
         if stage.verdict is Verdict.DIFFERS and self._is_furthest(state, has_a_gap=True):
             text = self._waiting_text(state) or diagnosis.of_layer(self._walk, state.next_stage, stage, proposal)
             self._note(state, text, has_a_gap=True)
 
-    def _note_missing_weights(self, state: _State, turn: _Turn, proposal: Proposal, stage: Stage) -> None:
+    def _note_missing_weights(self, state: _Reached, turn: _Turn, proposal: Proposal, stage: Stage) -> None:
         if stage.verdict is not Verdict.UNKNOWN and self._is_furthest(state):
             taken = state.taken | proposal.keys
             self._note(state, diagnosis.of_missing_weights(self._walk, turn.layer, proposal, taken))
@@ -209,25 +211,25 @@ class Search:
             return True
         return len(self._walk.side.users[layer]) > len(layer.tensor_names())
 
-    def _is_a_part(self, state: _State, turn: _Turn, proposal: Proposal) -> bool:
+    def _is_a_part(self, state: _Reached, turn: _Turn, proposal: Proposal) -> bool:
         """Whether the rest of a module is still to come, or the stored layer differs only by further tensors."""
         stored = self._walk.stored
         needs = union(stored.needs[key] for key in stored.keys_in(proposal.keys))
         return not self._walk.side.stages[state.next_stage] or needs & state.taken == turn.upstream
 
-    def _try(self, state: _State, values: Values, proposal: Proposal) -> Stage:
+    def _try(self, state: _Reached, values: Values, proposal: Proposal) -> Stage:
         self._trials += bool(self._walk.side.stages[state.next_stage])
         self._walk.adopt(state.adopted)
         return self._walk.advance(state.next_stage, values, proposal.made)
 
     def _after(
         self,
-        state: _State,
+        state: _Reached,
         turn: _Turn | None,
         proposal: Proposal,
         stage: Stage,
         is_overruled: bool = False,
-    ) -> Iterator[tuple[_State, Values]]:
+    ) -> Iterator[tuple[_Reached, Values]]:
         walk, number = self._walk, state.next_stage
         verdict = Verdict.UNDECIDED if stage.verdict is Verdict.DIFFERS and not is_overruled else stage.verdict
         layer, rivals = (turn.layer, turn.rivals) if turn else (None, 0)
@@ -243,20 +245,23 @@ class Search:
             keeps_arrangement = all(unknowns.keeps_the_arrangement(walk, each) for each in adoptions)
             passed = union(walk.stored.upstream[each.node] for each in adoptions)
             made = choice._replace(adoptions=adoptions, keeps_arrangement=keeps_arrangement)
-            yield _State(state, made, number + 1, taken, judged | passed, 0 if adoptions else waiting, adopted), needed
+            yield (
+                _Reached(state, made, number + 1, taken, judged | passed, 0 if adoptions else waiting, adopted),
+                needed,
+            )
 
-    def _is_furthest(self, state: _State, has_a_gap: bool = False) -> bool:
+    def _is_furthest(self, state: _Reached, has_a_gap: bool = False) -> bool:
         """Of two failures after as many layers, one with a gap tells more: the other may come of a wrong turn."""
         return self._furthest is None or (state.judged.bit_count(), has_a_gap) > (
             self._furthest.progress,
             self._has_a_gap,
         )
 
-    def _note(self, state: _State, text: str, has_a_gap: bool = False) -> None:
+    def _note(self, state: _Reached, text: str, has_a_gap: bool = False) -> None:
         self._has_a_gap = has_a_gap
-        self._furthest = Outcome(state.choices(), {}, Fault(state.next_stage, text), state.judged.bit_count())
+        self._furthest = SearchResult(state.choices(), {}, Fault(state.next_stage, text), state.judged.bit_count())
 
-    def _waiting_text(self, state: _State) -> str:
+    def _waiting_text(self, state: _Reached) -> str:
         """Blames the first layer that nothing has judged, if there is one."""
         for number, choice in enumerate(state.choices() if state.judged != state.taken else ()):
             if choice.layer is None or is_within(choice.proposal.keys, state.judged):

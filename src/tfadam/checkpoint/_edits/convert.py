@@ -4,13 +4,13 @@ from pathlib import Path
 
 from tfadam.checkpoint import _destination, _tensors, _write
 from tfadam.checkpoint._edits import edited, strip
-from tfadam.checkpoint._edits.edited import Plan
+from tfadam.checkpoint._edits.edited import Edited
 from tfadam.checkpoint._formats.source import Naming
 from tfadam.checkpoint._read import Contents
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._tensors import StoredTensor
 
 
-def convert(contents: Contents, destination: Path, keep_state: bool | None, ema: bool = False) -> Plan:
+def convert(contents: Contents, destination: Path, keep_state: bool | None, ema: bool = False) -> Edited:
     """Unless told, it keeps the state in a bundle, which is for training, and not in safetensors."""
     if not ema:
         return _convert(contents, destination, keep_state)
@@ -31,20 +31,20 @@ def convert(contents: Contents, destination: Path, keep_state: bool | None, ema:
     if source.naming is Naming.OBJECT_GRAPH and not to_safetensors:
         return edited.as_bundle(source.tensors | averages).noting(note)
     if to_safetensors and not keep_state:
-        shadows = contents.findings.variable_of
+        shadows = contents.inventory.variable_of
         weights = {key: stored for key, stored in weights.items() if key not in shadows}
     return _convert(contents._replace(weights=weights), destination, keep_state, is_averaged=True).noting(note)
 
 
-def _averages(contents: Contents) -> dict[str, Stored]:
-    source, findings = contents.source, contents.findings
+def _averages(contents: Contents) -> dict[str, StoredTensor]:
+    source, inventory = contents.source, contents.inventory
     # To ask for averages is to say that the slots which the file does not identify are those.
-    averages = findings.averages or {
-        key: slot for each in findings.optimizers for key, slot in each.unidentified.items()
+    averages = inventory.averages or {
+        key: slot for each in inventory.optimizers for key, slot in each.unidentified.items()
     }
     if not averages:
-        raise ValueError(" ".join([f"{source.path} holds no moving averages that can be placed.", *findings.notes]))
-    if any(state.step == 0 for state in contents.optimizers) and not findings.name_based:
+        raise ValueError(" ".join([f"{source.path} holds no moving averages that can be placed.", *inventory.notes]))
+    if any(state.step == 0 for state in contents.optimizers) and not inventory.name_based:
         raise ValueError(f"{source.path} was saved before the first step, so its moving averages are still empty.")
     return {
         variable: _tensors.cast(source.tensors[key], source.tensors[variable].dtype)
@@ -52,28 +52,28 @@ def _averages(contents: Contents) -> dict[str, Stored]:
     }
 
 
-def _convert(contents: Contents, destination: Path, keep_state: bool | None, is_averaged: bool = False) -> Plan:
-    findings, weights = contents.findings, contents.weights
-    everything = weights | {key: contents.source.tensors[key] for key in findings.state}
+def _convert(contents: Contents, destination: Path, keep_state: bool | None, is_averaged: bool = False) -> Edited:
+    inventory, weights = contents.inventory, contents.weights
+    everything = weights | {key: contents.source.tensors[key] for key in inventory.state}
     dropped = [] if is_averaged else strip.note_on_dropped_averages(contents)
     if edited.asks_for_safetensors(destination):
         if keep_state:
-            return edited.as_safetensors(everything, findings)
-        return edited.as_safetensors(weights, edited.without_state(findings, weights)).noting(*dropped)
-    meta = contents.source.meta_file if findings.name_based else None
+            return edited.as_safetensors(everything, inventory)
+        return edited.as_safetensors(weights, edited.without_state(inventory, weights)).noting(*dropped)
+    meta = contents.source.meta_file if inventory.name_based else None
     if keep_state is False:
         return edited.as_bundle(weights, meta).noting(*dropped)
-    if findings.name_based:
+    if inventory.name_based:
         return edited.as_bundle(everything, meta)
     return _with_tensorflow_1_names(contents).noting(*dropped)
 
 
-def _with_tensorflow_1_names(contents: Contents) -> Plan:
-    findings = contents.findings
-    if findings.unpaired:
-        raise ValueError(f"{' '.join(findings.notes)} Or pass --no-state.")
+def _with_tensorflow_1_names(contents: Contents) -> Edited:
+    inventory = contents.inventory
+    if inventory.unpaired:
+        raise ValueError(f"{' '.join(inventory.notes)} Or pass --no-state.")
     tensors = dict(contents.weights)
-    notes = list(findings.notes)
+    notes = list(inventory.notes)
     for state in contents.optimizers:
         if (variant := state.settings["variant"]) != "tf1":
             raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 from tfadam._state import Array
 from tfadam._ulp import ulps
 from tfadam.checkpoint._formats.source import Progress
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._tensors import StoredTensor
 
 _BLOCK = 1 << 16
 
@@ -33,7 +33,7 @@ class Difference(NamedTuple):
         return bool(self.only_in_a or self.only_in_b or self.gaps)
 
 
-def difference(a: Mapping[str, Stored], b: Mapping[str, Stored], progress: Progress) -> Difference:
+def difference(a: Mapping[str, StoredTensor], b: Mapping[str, StoredTensor], progress: Progress) -> Difference:
     shared = [key for key in a if key in b]
     gaps = {}
     for key in shared:
@@ -48,7 +48,7 @@ def difference(a: Mapping[str, Stored], b: Mapping[str, Stored], progress: Progr
     )
 
 
-def _gap(a: Stored, b: Stored) -> Gap | None:
+def _gap(a: StoredTensor, b: StoredTensor) -> Gap | None:
     """None if they are identical. Any NaN equals any other, and -0 is not 0."""
     if a.shape != b.shape:
         return Gap(mismatch=f"shape {list(a.shape)} against {list(b.shape)}")

@@ -7,19 +7,18 @@ from pathlib import Path
 
 from tfadam._messages import listed
 from tfadam.checkpoint._edits import edited
-from tfadam.checkpoint._edits.edited import Plan
-from tfadam.checkpoint._formats import bundle
-from tfadam.checkpoint._formats.object_graph import SLOT_MARK, VARIABLE_SUFFIX
+from tfadam.checkpoint._edits.edited import Edited
+from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH, SLOT_MARK, VARIABLE_SUFFIX
 from tfadam.checkpoint._formats.source import Naming
-from tfadam.checkpoint._optimizers import object_based, slot_names
-from tfadam.checkpoint._optimizers.inventory import Findings, SlotKeys
+from tfadam.checkpoint._optimizers import slot_names
+from tfadam.checkpoint._optimizers.inventory import Inventory, SlotKeys
 from tfadam.checkpoint._read import Contents
 
 
 def new_keys(contents: Contents, pattern: str, replacement: str) -> dict[str, str]:
     """Only the keys that change."""
-    findings = contents.findings
-    variables = [key for key in contents.weights if key not in findings.variable_of]
+    inventory = contents.inventory
+    variables = [key for key in contents.weights if key not in inventory.variable_of]
     try:
         substituted = {key: _substitute(pattern, replacement, key) for key in variables}
     except (re.error, IndexError) as error:
@@ -30,11 +29,11 @@ def new_keys(contents: Contents, pattern: str, replacement: str) -> dict[str, st
     if not changes:
         raise ValueError(f"no variable matches {pattern!r} and would change. `tfadam inspect` lists them.")
 
-    for key, variable in findings.variable_of.items():
+    for key, variable in inventory.variable_of.items():
         if variable in changes:
             changes[key] = _renamed_slot(key, variable, changes[variable])
-    if findings.name_based:
-        changes |= _renamed_powers(findings, changes)
+    if inventory.name_based:
+        changes |= _renamed_powers(inventory, changes)
     _check_distinct(contents, changes)
     return changes
 
@@ -53,18 +52,18 @@ def _renamed_slot(key: str, variable: str, new_variable: str) -> str:
     return slot_names.renamed(key, variable, new_variable)
 
 
-def _renamed_powers(findings: Findings, changes: dict[str, str]) -> dict[str, str]:
+def _renamed_powers(inventory: Inventory, changes: dict[str, str]) -> dict[str, str]:
     """Powers move only with a scope that held both the optimizer and all of its variables."""
     moved: dict[str, str] = {}
-    for found in findings.optimizers:
+    for adam in inventory.optimizers:
         scope_changes = set()
-        for variable, keys in found.slots.items():
+        for variable, keys in adam.slots.items():
             scope = keys.m.rpartition("/")[0].rpartition(variable)[0]
             scope_changes.add((scope, slot_names.renamed_scope(scope, variable, changes.get(variable, variable))))
         if len(scope_changes) == 1:
             ((scope, new_scope),) = scope_changes
             if scope != new_scope:
-                moved |= {key: new_scope + key.removeprefix(scope) for key in found.powers if key.startswith(scope)}
+                moved |= {key: new_scope + key.removeprefix(scope) for key in adam.powers if key.startswith(scope)}
     return moved
 
 
@@ -79,14 +78,14 @@ def _check_distinct(contents: Contents, changes: dict[str, str]) -> None:
             raise ValueError(f"{olds[0]!r} would have an empty name. Choose another replacement.")
 
 
-def rename(contents: Contents, destination: Path, changes: dict[str, str]) -> Plan:
+def rename(contents: Contents, destination: Path, changes: dict[str, str]) -> Edited:
     source = contents.source
     tensors = {changes.get(key, key): stored for key, stored in source.tensors.items()}
     if edited.asks_for_safetensors(destination):
-        return edited.as_safetensors(tensors, _renamed_findings(contents.findings, changes))
+        return edited.as_safetensors(tensors, _renamed_inventory(contents.inventory, changes))
     if source.naming is Naming.OBJECT_GRAPH:
-        tensors[bundle.OBJECT_GRAPH] = object_based.graph_of(source).renamed(changes)
-    elif not contents.findings.name_based:
+        tensors[OBJECT_GRAPH] = source.object_graph.renamed(changes)
+    elif not contents.inventory.name_based:
         raise ValueError(
             f"Keras finds the weights of {source.path} by their place in the model, so they cannot take other names. "
             "Give NAME.safetensors as the destination."
@@ -94,31 +93,31 @@ def rename(contents: Contents, destination: Path, changes: dict[str, str]) -> Pl
     return edited.as_bundle(tensors)
 
 
-def _renamed_findings(original: Findings, changes: dict[str, str]) -> Findings:
+def _renamed_inventory(original: Inventory, changes: dict[str, str]) -> Inventory:
     def new(key: str) -> str:
         return changes.get(key, key)
 
     def both_sides(keys: dict[str, str]) -> dict[str, str]:
         return {new(left): new(right) for left, right in keys.items()}
 
-    findings = copy.deepcopy(original)
-    findings.state = set(map(new, findings.state))
-    findings.unpaired = list(map(new, findings.unpaired))
-    findings.variable_of = both_sides(findings.variable_of)
-    findings.averages = both_sides(findings.averages)
-    findings.partitions = both_sides(findings.partitions)
-    findings.trained_otherwise = {new(key): name for key, name in findings.trained_otherwise.items()}
-    findings.partitioned = {new(key): parts for key, parts in findings.partitioned.items()}
-    findings.penalties = [each._replace(weight=new(each.weight)) for each in findings.penalties]
-    findings.constraints = [each._replace(weight=new(each.weight)) for each in findings.constraints]
-    for found in findings.optimizers:
-        found.unidentified = both_sides(found.unidentified)
-        found.sparse_variables = list(map(new, found.sparse_variables))
-        found.name = new(found.name)
-        found.slots = {new(variable): SlotKeys(*map(new, keys.all())) for variable, keys in found.slots.items()}
-        found.powers = list(map(new, found.powers))
-        found.counter = found.counter and new(found.counter)
-        found.accumulators = both_sides(found.accumulators)
-        if "exclude_from_weight_decay" in found.settings:
-            found.settings["exclude_from_weight_decay"] = list(map(new, found.settings["exclude_from_weight_decay"]))
-    return findings
+    inventory = copy.deepcopy(original)
+    inventory.state = set(map(new, inventory.state))
+    inventory.unpaired = list(map(new, inventory.unpaired))
+    inventory.variable_of = both_sides(inventory.variable_of)
+    inventory.averages = both_sides(inventory.averages)
+    inventory.repeated_slots = both_sides(inventory.repeated_slots)
+    inventory.trained_otherwise = {new(key): name for key, name in inventory.trained_otherwise.items()}
+    inventory.partitioned = {new(key): parts for key, parts in inventory.partitioned.items()}
+    inventory.penalties = [each._replace(weight=new(each.weight)) for each in inventory.penalties]
+    inventory.constraints = [each._replace(weight=new(each.weight)) for each in inventory.constraints]
+    for adam in inventory.optimizers:
+        adam.unidentified = both_sides(adam.unidentified)
+        adam.sparse_variables = list(map(new, adam.sparse_variables))
+        adam.name = new(adam.name)
+        adam.slots = {new(variable): SlotKeys(*map(new, keys.all())) for variable, keys in adam.slots.items()}
+        adam.powers = list(map(new, adam.powers))
+        adam.counter = adam.counter and new(adam.counter)
+        adam.accumulators = both_sides(adam.accumulators)
+        if "exclude_from_weight_decay" in adam.settings:
+            adam.settings["exclude_from_weight_decay"] = list(map(new, adam.settings["exclude_from_weight_decay"]))
+    return inventory

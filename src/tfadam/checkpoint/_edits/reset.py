@@ -11,12 +11,12 @@ import numpy as np
 from tfadam._messages import listed
 from tfadam.checkpoint import _tensors, _write
 from tfadam.checkpoint._edits import edited
-from tfadam.checkpoint._edits.edited import Plan
+from tfadam.checkpoint._edits.edited import Edited
 from tfadam.checkpoint._formats.source import Naming
 from tfadam.checkpoint._optimizers import name_based
 from tfadam.checkpoint._optimizers.inventory import Hints
 from tfadam.checkpoint._read import Contents
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._tensors import StoredTensor
 
 _DEFAULT_BETAS = {"beta1": 0.9, "beta2": 0.999}
 _NEVER_TRAINED = ("moving_mean", "moving_variance", "ExponentialMovingAverage")
@@ -30,15 +30,15 @@ def reset(
     betas: Sequence[float] | None,
     scope: str,
     global_step: int | None,
-) -> Plan:
-    source, findings = contents.source, contents.findings
-    if not findings.name_based:
+) -> Edited:
+    source, inventory = contents.source, contents.inventory
+    if not inventory.name_based:
         raise ValueError(
             f"{source.path} is not name-based ({source.format}). Use `tfadam strip`: such a checkpoint then restores "
             "with a fresh optimizer."
         )
-    if findings.unpaired and patterns:
-        raise ValueError(" ".join(findings.notes))
+    if inventory.unpaired and patterns:
+        raise ValueError(" ".join(inventory.notes))
     _check_can_restart(contents, betas, global_step)
     scope = f"{scope.rstrip('/')}/" if scope else ""
     tensors = dict(source.tensors)
@@ -46,9 +46,9 @@ def reset(
     for key in _slots_to_clear(contents, set(chosen) if patterns else None):
         tensors[key] = _tensors.zeros_like(tensors[key])
 
-    creates_slots = bool(patterns) or not findings.optimizers
-    without_slots = [name for name in chosen if not any(name in found.slots for found in findings.optimizers)]
-    if creates_slots and without_slots and any(found.settings["variant"] != "tf1" for found in findings.optimizers):
+    creates_slots = bool(patterns) or not inventory.optimizers
+    without_slots = [name for name in chosen if not any(name in adam.slots for adam in inventory.optimizers)]
+    if creates_slots and without_slots and any(adam.settings["variant"] != "tf1" for adam in inventory.optimizers):
         raise ValueError(
             f"{listed(without_slots)} have no slots, and reset can name new ones only as tf.train.AdamOptimizer does, "
             "which this run did not use. Leave them out of --variables."
@@ -67,18 +67,18 @@ def reset(
 
 
 def _check_can_restart(contents: Contents, betas: Sequence[float] | None, global_step: int | None) -> None:
-    if contents.findings.unpaired and not contents.optimizers:
+    if contents.inventory.unpaired and not contents.optimizers:
         raise ValueError("the counter of its Keras optimizer cannot be told, so it would run on. Use `tfadam strip`.")
-    for state, found in zip(contents.optimizers, contents.findings.optimizers):
-        if found.powers and not betas and "beta2" in state.assumed and state.step is None:
+    for state, adam in zip(contents.optimizers, contents.inventory.optimizers):
+        if adam.powers and not betas and "beta2" in state.assumed and state.step is None:
             raise ValueError(
-                f"fresh powers are the run's betas, which are not stored, and the powers of {found.name!r} do not "
+                f"fresh powers are the run's betas, which are not stored, and the powers of {adam.name!r} do not "
                 "show them to be 0.9 and 0.999. Give them with --betas."
             )
-        counts_in_global_step = found.counter and _GLOBAL_STEP.fullmatch(found.counter)
-        if counts_in_global_step and found.settings["variant"] != "bert" and global_step != 0:
+        counts_in_global_step = adam.counter and _GLOBAL_STEP.fullmatch(adam.counter)
+        if counts_in_global_step and adam.settings["variant"] != "bert" and global_step != 0:
             raise ValueError(
-                f"{found.name!r} counts its steps in global_step, so zero moments need --global-step 0. "
+                f"{adam.name!r} counts its steps in global_step, so zero moments need --global-step 0. "
                 "Otherwise the first steps would be several times too long."
             )
 
@@ -86,7 +86,7 @@ def _check_can_restart(contents: Contents, betas: Sequence[float] | None, global
 def _chosen(contents: Contents, patterns: Sequence[str]) -> list[str]:
     floats = [key for key, stored in contents.weights.items() if stored.is_float]
     if not patterns:
-        shadows = contents.findings.variable_of
+        shadows = contents.inventory.variable_of
         return [key for key in floats if key.rpartition("/")[2] not in _NEVER_TRAINED and key not in shadows]
     matches = {
         pattern: [pattern] if pattern in floats else [key for key in floats if fnmatch.fnmatchcase(key, pattern)]
@@ -98,24 +98,24 @@ def _chosen(contents: Contents, patterns: Sequence[str]) -> list[str]:
 
 
 def _slots_to_clear(contents: Contents, variables: set[str] | None) -> set[str]:
-    findings = contents.findings
-    keys = set(findings.unpaired)
-    for found in findings.optimizers:
-        for variable, slots in found.slots.items():
+    inventory = contents.inventory
+    keys = set(inventory.unpaired)
+    for adam in inventory.optimizers:
+        for variable, slots in adam.slots.items():
             if variables is None or variable in variables:
                 keys.update(slots.all())
-    return keys | {key for key, first_part in findings.partitions.items() if first_part in keys}
+    return keys | {key for key, first_part in inventory.repeated_slots.items() if first_part in keys}
 
 
 def _restart_clocks(
-    contents: Contents, tensors: dict[str, Stored], betas: Sequence[float] | None, scope: str, has_new_slots: bool
+    contents: Contents, tensors: dict[str, StoredTensor], betas: Sequence[float] | None, scope: str, has_new_slots: bool
 ) -> list[str]:
-    optimizers = contents.findings.optimizers
-    for found in optimizers:
-        if found.counter and not _GLOBAL_STEP.fullmatch(found.counter):
-            tensors[found.counter] = _tensors.zeros_like(tensors[found.counter])
-    settings_by_powers = {tuple(found.powers): found.settings for found in optimizers if found.powers}
-    needs_powers = has_new_slots or any(found.settings["variant"] == "tf1" for found in optimizers)
+    optimizers = contents.inventory.optimizers
+    for adam in optimizers:
+        if adam.counter and not _GLOBAL_STEP.fullmatch(adam.counter):
+            tensors[adam.counter] = _tensors.zeros_like(tensors[adam.counter])
+    settings_by_powers = {tuple(adam.powers): adam.settings for adam in optimizers if adam.powers}
+    needs_powers = has_new_slots or any(adam.settings["variant"] == "tf1" for adam in optimizers)
     if needs_powers and not settings_by_powers:
         settings_by_powers[f"{scope}beta1_power", f"{scope}beta2_power"] = {}
 
@@ -128,7 +128,7 @@ def _restart_clocks(
     return notes
 
 
-def _set_global_step(contents: Contents, tensors: dict[str, Stored], value: int | None) -> list[str]:
+def _set_global_step(contents: Contents, tensors: dict[str, StoredTensor], value: int | None) -> list[str]:
     keys = [key for key, stored in tensors.items() if _GLOBAL_STEP.fullmatch(key) and stored.is_scalar]
     if value is None:
         return [f"{key} stays at {contents.source.number(key):.0f}; --global-step sets it." for key in keys]

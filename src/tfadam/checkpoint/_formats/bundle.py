@@ -16,14 +16,14 @@ from tfadam._state import Array
 from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged
 from tfadam.checkpoint._formats import keras_metadata, protos, slices, sorted_table, streams
+from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH
 from tfadam.checkpoint._formats.protos import Message
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
 from tfadam.checkpoint._formats.streams import Appender, crc32c
-from tfadam.checkpoint._tensors import Stored, Stream
+from tfadam.checkpoint._tensors import StoredTensor, Stream
 
 NAME_BASED = "name-based bundle"
 OBJECT_BASED = "object-based bundle"
-OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _HEADER_KEY = b""
 _DTYPE_CODES = {name: code for code, name in protos.DTYPES.items()}
 
@@ -59,7 +59,7 @@ def saved_model_of(prefix: Path) -> Path | None:
 
 
 def read(index: Path) -> Source:
-    records = dict(sorted_table.Table(index))
+    records = dict(sorted_table.SortedTable(index))
     if _HEADER_KEY not in records:
         raise damaged(index, "it has no header")
     header = protos.parse("BundleHeader", records.pop(_HEADER_KEY), index)
@@ -104,7 +104,7 @@ def _shards(index: Path, count: int, entries: list[Message]) -> dict[int, Path]:
     return shards
 
 
-def _whole(index: Path, shard: Path, key: bytes, entry: Message) -> Stored:
+def _whole(index: Path, shard: Path, key: bytes, entry: Message) -> StoredTensor:
     name = protos.text(key)
     shape = protos.shape(entry.shape, index)
     dtype = protos.DTYPES.get(entry.dtype, "opaque")
@@ -112,9 +112,9 @@ def _whole(index: Path, shard: Path, key: bytes, entry: Message) -> Stored:
     crc = None if has_own_checksum else sorted_table.unmasked(entry.crc)
     data = streams.file_range(shard, name, entry.offset, entry.size, crc)
     if dtype == "string":
-        stored = Stored(dtype, shape, entry.size, load=lambda: _read_strings(shard, name, entry, data))
+        stored = StoredTensor(dtype, shape, entry.size, load=lambda: _read_strings(shard, name, entry, data))
     elif dtype == "opaque":
-        stored = Stored(dtype, shape, entry.size, load=_tensors.streamed("uint8", (entry.size,), data).load)
+        stored = StoredTensor(dtype, shape, entry.size, load=_tensors.streamed("uint8", (entry.size,), data).load)
     else:
         stored = _tensors.streamed(dtype, shape, data, crc)
         if stored.nbytes != entry.size:
@@ -122,7 +122,9 @@ def _whole(index: Path, shard: Path, key: bytes, entry: Message) -> Stored:
     return dataclasses.replace(stored, records=[Record(key, entry, data)])
 
 
-def _partitioned(index: Path, entries: dict[bytes, Message], whole: dict[bytes, Stored]) -> dict[str, Stored]:
+def _partitioned(
+    index: Path, entries: dict[bytes, Message], whole: dict[bytes, StoredTensor]
+) -> dict[str, StoredTensor]:
     tensors = {}
     scattered: dict[tuple[bytes, bytes], list[slices.Slice]] = defaultdict(list)
     for key, entry in entries.items():
@@ -136,7 +138,7 @@ def _partitioned(index: Path, entries: dict[bytes, Message], whole: dict[bytes, 
             every_slice += own
         dtype = protos.DTYPES.get(entry.dtype, "opaque")
         tensor = slices.Partitioned(index, name, dtype, shape, every_slice)
-        tensors[name] = Stored(
+        tensors[name] = StoredTensor(
             dtype,
             shape,
             nbytes=sum(each.content.nbytes for each in own),
@@ -148,7 +150,9 @@ def _partitioned(index: Path, entries: dict[bytes, Message], whole: dict[bytes, 
     return tensors
 
 
-def _slice(index: Path, key: bytes, proto: Message, shape: tuple[int, ...], whole: dict[bytes, Stored]) -> slices.Slice:
+def _slice(
+    index: Path, key: bytes, proto: Message, shape: tuple[int, ...], whole: dict[bytes, StoredTensor]
+) -> slices.Slice:
     start, slice_shape = slices.start_and_shape(proto, shape, index)
     content = whole.get(slices.key(key, proto))
     if content is None or content.shape != slice_shape:
@@ -192,7 +196,7 @@ def write(prefix: Path, draft: Draft, progress: Progress) -> None:
     sorted_table.write(Path(f"{prefix}.index"), sorted(index.items()))
 
 
-def _records(key: bytes, stored: Stored) -> list[Record]:
+def _records(key: bytes, stored: StoredTensor) -> list[Record]:
     if not 0 < len(key) <= sorted_table.LONGEST_KEY or b"\0" in key:
         raise ValueError(
             f"{protos.text(key)!r} cannot name a tensor: use 1 to {sorted_table.LONGEST_KEY} bytes, and no NUL."
@@ -204,7 +208,7 @@ def _records(key: bytes, stored: Stored) -> list[Record]:
     return [own._replace(key=key), *(record._replace(key=new) for record, new in zip(of_slices, slice_keys))]
 
 
-def _new_record(key: bytes, stored: Stored) -> Record:
+def _new_record(key: bytes, stored: StoredTensor) -> Record:
     name = protos.text(key)
     if stored.dtype not in _DTYPE_CODES:
         raise ValueError(f"{name!r} has dtype {stored.dtype}. Convert it to one of {', '.join(_DTYPE_CODES)}.")

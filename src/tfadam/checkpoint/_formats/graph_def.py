@@ -33,7 +33,7 @@ class Output(NamedTuple):
 
 
 @dataclass(eq=False)
-class Node:
+class NodeDef:
     name: str
     op: str
     inputs: list[Output]
@@ -96,7 +96,7 @@ class GraphDef:
     def __init__(self, path: Path) -> None:
         try:
             self.nodes = {node.name: node for node in _read_nodes(path)}
-            self.consumers: dict[str, list[Node]] = defaultdict(list)
+            self.consumers: dict[str, list[NodeDef]] = defaultdict(list)
             for node in self.nodes.values():
                 for each in node.inputs:
                     if each.node not in self.nodes:
@@ -116,11 +116,11 @@ class GraphDef:
             tensor = node.inputs[0]
         return tensor
 
-    def maker(self, tensor: Output) -> Node:
+    def maker(self, tensor: Output) -> NodeDef:
         """Returns the node that computes this tensor."""
         return self.nodes[self.origin(tensor).node]
 
-    def computed_from(self, is_source: Callable[[Node], bool]) -> set[str]:
+    def computed_from(self, is_source: Callable[[NodeDef], bool]) -> set[str]:
         """Returns the sources, and every node that depends on their values and not just on their shapes."""
         waiting = [node for node in self.nodes.values() if is_source(node)]
         reached = {node.name for node in waiting}
@@ -149,7 +149,7 @@ class GraphDef:
 _WITHOUT_IT = "It holds the run's settings. To go on without them, move it away."
 
 
-def _read_nodes(path: Path) -> Iterable[Node]:
+def _read_nodes(path: Path) -> Iterable[NodeDef]:
     if path.name.endswith(".meta"):
         meta_graphs = [protos.parse("MetaGraph", path.read_bytes(), path)]
     else:
@@ -161,7 +161,7 @@ def _read_nodes(path: Path) -> Iterable[Node]:
         names = [protos.text(name) for name in proto.inputs]
         inputs = [_output(name) for name in names if not name.startswith("^")]
         waits_for = [name[1:] for name in names if name.startswith("^")]
-        yield Node(protos.text(proto.name), protos.text(proto.op), inputs, waits_for, proto, path)
+        yield NodeDef(protos.text(proto.name), protos.text(proto.op), inputs, waits_for, proto, path)
 
 
 def _output(name: str) -> Output:

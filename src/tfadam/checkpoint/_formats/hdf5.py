@@ -15,7 +15,7 @@ from tfadam._state import Array
 from tfadam.checkpoint import _json, _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged, damaged_if
 from tfadam.checkpoint._formats.source import Draft, Progress
-from tfadam.checkpoint._tensors import CHUNK_BYTES, Stored
+from tfadam.checkpoint._tensors import CHUNK_BYTES, StoredTensor
 
 if TYPE_CHECKING:
     import h5py
@@ -46,7 +46,7 @@ class File:
 
 
 class Listing(NamedTuple):
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     attributes: dict[str, _json.Object]  # of each group; the root is ""
 
 
@@ -89,7 +89,7 @@ def _plain(value: object) -> object:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
-def _tensor(file: File, key: str, dataset: "h5py.Dataset", file_size: int) -> Stored:
+def _tensor(file: File, key: str, dataset: "h5py.Dataset", file_size: int) -> StoredTensor:
     stored_size = dataset.id.get_storage_size()
     if stored_size > file_size:
         raise damaged(file.path, f"{key!r} is larger than the file")
@@ -99,7 +99,7 @@ def _tensor(file: File, key: str, dataset: "h5py.Dataset", file_size: int) -> St
         dtype = {"O": "string", "S": "string", "V": "opaque"}.get(dataset.dtype.kind, dataset.dtype.name)
     is_large = dataset.nbytes > CHUNK_BYTES and dataset.ndim > 0
     stream = functools.partial(_stream, file, key) if is_large else None
-    return Stored(dtype, dataset.shape, dataset.nbytes, functools.partial(_load, file, key, dtype), stream)
+    return StoredTensor(dtype, dataset.shape, dataset.nbytes, functools.partial(_load, file, key, dtype), stream)
 
 
 def _load(file: File, key: str, dtype: str) -> Array:
@@ -144,7 +144,7 @@ def _copy_attributes(old: "h5py.Group", new: "h5py.Group") -> None:
         new.attrs.create(name, value, dtype=old.attrs.get_id(name).dtype)
 
 
-def _write_dataset(file: "h5py.File", key: str, stored: Stored) -> None:
+def _write_dataset(file: "h5py.File", key: str, stored: StoredTensor) -> None:
     if not stored.is_numeric:
         file[key] = stored.load()
         return

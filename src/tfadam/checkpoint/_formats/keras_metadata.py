@@ -5,6 +5,7 @@ from pathlib import Path
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats import protos
+from tfadam.checkpoint._formats.keras_config import KerasLayer
 from tfadam.checkpoint._formats.object_graph import ROOT
 from tfadam.checkpoint._formats.source import Source
 
@@ -17,7 +18,9 @@ def add_to(source: Source, saved_model: Path) -> None:
     source.config = _json.as_object(root.get("model_config"))
     source.training = _json.as_object(root.get("training_config"))
     source.keras_version = _json.as_text(root.get("keras_version"))
-    source.keras_nodes = {node: each for node, each in metadata.items() if node != ROOT and "trainable" in each}
+    source.keras_nodes = {
+        node: KerasLayer.parse(each) for node, each in metadata.items() if node != ROOT and "trainable" in each
+    }
 
 
 def _metadata_by_node(saved_model: Path) -> dict[int, _json.Object]:

@@ -9,8 +9,9 @@ import numpy as np
 from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats import protos
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._tensors import StoredTensor
 
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # the key under which it is stored
 VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 SLOT_MARK = "/.OPTIMIZER_SLOT/"
 ROOT = 0
@@ -25,7 +26,7 @@ class Slot(NamedTuple):
 class ObjectGraph:
     """Nodes are numbers. Only variables that are among `keys` are seen."""
 
-    def __init__(self, stored: Stored, keys: Container[str], path: Path) -> None:
+    def __init__(self, stored: StoredTensor, keys: Container[str], path: Path) -> None:
         if stored.dtype != "string" or stored.shape != ():
             raise damaged(path, "its object graph is not a string")
         self._proto = protos.parse("ObjectGraph", stored.load().item(), path)
@@ -67,7 +68,7 @@ class ObjectGraph:
             if slot.variable in self.key_of and slot.node in self.key_of
         ]
 
-    def restricted_to(self, keys: Container[str]) -> Stored:
+    def restricted_to(self, keys: Container[str]) -> StoredTensor:
         """The graph with no trace of other tensors. TensorFlow would look for every one that it names."""
         proto = protos.new("ObjectGraph")
         proto.CopyFrom(self._proto)
@@ -82,7 +83,7 @@ class ObjectGraph:
             _replace(node.slots, [slot for slot in node.slots if not gone & {slot.node, slot.variable}])
         return _serialized(proto)
 
-    def renamed(self, new_keys: Mapping[str, str]) -> Stored:
+    def renamed(self, new_keys: Mapping[str, str]) -> StoredTensor:
         """TensorFlow finds a variable by the attributes that lead to it, so those change with its key."""
         new_names: dict[tuple[int, str], str] = {}  # by the node and the name of its attribute
         for key in self.key_of.values():
@@ -127,5 +128,5 @@ def _replace(repeated_field: protos.Message, items: list[protos.Message]) -> Non
         repeated_field.extend(items)
 
 
-def _serialized(proto: protos.Message) -> Stored:
+def _serialized(proto: protos.Message) -> StoredTensor:
     return _tensors.in_memory(np.array(proto.SerializeToString(), object))

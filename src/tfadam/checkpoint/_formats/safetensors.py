@@ -1,4 +1,4 @@
-"""safetensors files. Ours describe their optimizers in one metadata entry; docs/checkpoints.md has the layout."""
+"""safetensors files. Ours describe their optimizers in one metadata entry; docs/checkpoints.md has its fields."""
 
 import json
 from pathlib import Path
@@ -19,12 +19,12 @@ DTYPE_CODES = {
     "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
 }  # fmt: skip
 _DTYPES = {code: name for name, code in DTYPE_CODES.items()}
-_LAYOUT_ENTRY = "tfadam"
+_OUR_ENTRY = "tfadam"
 _CHECKSUM_ENTRY = "tfadam_crc32c"
 _LENGTH_BYTES = 8  # the file starts with the length of its header
 
 
-class _Described(NamedTuple):
+class _HeaderEntry(NamedTuple):
     """The header's checksum covers these as JSON lists, so their order is part of the format."""
 
     code: str
@@ -41,39 +41,39 @@ def read(path: Path) -> Source:
 
     # The library checks the header against the file. We read the bytes, since its map would hold them all.
     with damaged_if(path, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
-        metadata = file.metadata() or {}
+        entries = file.metadata() or {}
         views = {key: file.get_slice(key) for key in file.offset_keys()}
-        described = {key: _Described(view.get_dtype(), tuple(view.get_shape())) for key, view in views.items()}
+        described = {key: _HeaderEntry(view.get_dtype(), tuple(view.get_shape())) for key, view in views.items()}
     if unknown := {each.code for each in described.values()} - _DTYPES.keys():
         raise CheckpointError(f"{path} has tensors of dtype {min(unknown)}, which TensorFlow's Adam lacks.")
-    is_ours = _LAYOUT_ENTRY in metadata or _CHECKSUM_ENTRY in metadata
-    layout = _layout(path, metadata, described) if is_ours else {}
+    is_ours = _OUR_ENTRY in entries or _CHECKSUM_ENTRY in entries
+    metadata = _our_metadata(path, entries, described) if is_ours else {}
 
     sizes = {key: _tensors.size_of(_DTYPES[each.code], each.shape) for key, each in described.items()}
     offset = path.stat().st_size - sum(sizes.values())
     tensors = {}
     for key, each in described.items():
-        crc = int(layout["crc32c"][key], 16) if is_ours else None
+        crc = int(metadata["crc32c"][key], 16) if is_ours else None
         data = streams.file_range(path, key, offset, sizes[key], crc)
         tensors[key] = _tensors.streamed(_DTYPES[each.code], each.shape, data, crc)
         offset += sizes[key]
-    naming = Naming.LAYOUT if is_ours else Naming.SAVER
-    return Source(FORMAT, naming, path, [path], dict(sorted(tensors.items())), layout=layout)
+    naming = Naming.METADATA if is_ours else Naming.SAVER
+    return Source(FORMAT, naming, path, [path], dict(sorted(tensors.items())), metadata=metadata)
 
 
-def _layout(path: Path, metadata: dict[str, str], described: dict[str, _Described]) -> _json.Object:
-    text = metadata.get(_LAYOUT_ENTRY, "{}")
-    layout = _json.parse_object(text, path)
-    version = layout.get("version")
+def _our_metadata(path: Path, entries: dict[str, str], described: dict[str, _HeaderEntry]) -> _json.Object:
+    text = entries.get(_OUR_ENTRY, "{}")
+    metadata = _json.parse_object(text, path)
+    version = metadata.get("version")
     if isinstance(version, int) and version > VERSION:
-        raise CheckpointError(f"{path} has layout {version}, from a newer tfadam. Upgrade tfadam.")
-    if metadata.get(_CHECKSUM_ENTRY) != _header_checksum(text, described):
+        raise CheckpointError(f"{path} has metadata of version {version}, from a newer tfadam. Upgrade tfadam.")
+    if entries.get(_CHECKSUM_ENTRY) != _header_checksum(text, described):
         raise damaged(path, "the checksum of its header is wrong")
-    return layout
+    return metadata
 
 
-def _header_checksum(layout: str, described: dict[str, _Described]) -> str:
-    return f"{crc32c((layout + json.dumps(described, sort_keys=True)).encode()):08x}"
+def _header_checksum(metadata: str, described: dict[str, _HeaderEntry]) -> str:
+    return f"{crc32c((metadata + json.dumps(described, sort_keys=True)).encode()):08x}"
 
 
 def write(path: Path, draft: Draft, progress: Progress) -> None:
@@ -84,7 +84,7 @@ def write(path: Path, draft: Draft, progress: Progress) -> None:
             raise ValueError(f"safetensors cannot hold a tensor named {key!r}. Convert to a bundle instead.")
     # Widest first, so that every tensor is aligned.
     order = sorted(tensors, key=lambda key: (-_tensors.numpy_dtype(tensors[key].dtype).itemsize, key))
-    described = {key: _Described(DTYPE_CODES[tensors[key].dtype], tensors[key].shape) for key in order}
+    described = {key: _HeaderEntry(DTYPE_CODES[tensors[key].dtype], tensors[key].shape) for key in order}
     crcs = dict.fromkeys(order, 0)
     with path.open("wb") as file:
         file.seek(len(_header(draft, described, crcs)))  # its length does not depend on the checksums
@@ -95,11 +95,11 @@ def write(path: Path, draft: Draft, progress: Progress) -> None:
         file.write(_header(draft, described, crcs))
 
 
-def _header(draft: Draft, described: dict[str, _Described], crcs: dict[str, int]) -> bytes:
+def _header(draft: Draft, described: dict[str, _HeaderEntry], crcs: dict[str, int]) -> bytes:
     checksums = {key: f"{crc:08x}" for key, crc in crcs.items()}
-    layout = json.dumps({"version": VERSION, **(draft.layout or {}), "crc32c": checksums})
+    metadata = json.dumps({"version": VERSION, **(draft.metadata or {}), "crc32c": checksums})
     header: _json.Object = {
-        "__metadata__": {_LAYOUT_ENTRY: layout, _CHECKSUM_ENTRY: _header_checksum(layout, described)}
+        "__metadata__": {_OUR_ENTRY: metadata, _CHECKSUM_ENTRY: _header_checksum(metadata, described)}
     }
     offset = 0
     for key, each in described.items():

@@ -56,7 +56,7 @@ class _Block(NamedTuple):
     size: int  # without the trailer
 
 
-class Table:
+class SortedTable:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file_size = path.stat().st_size

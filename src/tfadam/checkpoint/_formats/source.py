@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats.graph_def import GraphDef
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._formats.keras_config import KerasLayer
+from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH, ObjectGraph
+from tfadam.checkpoint._tensors import StoredTensor
 
 if TYPE_CHECKING:
     from tfadam.checkpoint._formats import hdf5
@@ -25,7 +27,7 @@ class Naming(enum.Enum):
     OBJECT_GRAPH = enum.auto()  # a stored graph of Python objects
     KERAS_H5 = enum.auto()  # lists of names, in attributes
     KERAS_VARS = enum.auto()  # optimizer/vars/N
-    LAYOUT = enum.auto()  # our own description, in a safetensors file
+    METADATA = enum.auto()  # our own description, in a safetensors file
 
 
 @dataclass
@@ -34,20 +36,30 @@ class Source:
     naming: Naming
     path: Path
     files: list[Path]
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     graph_file: Path | None = None  # a .meta or saved_model.pb beside a checkpoint
     attributes: dict[str, _json.Object] = field(default_factory=dict)  # of each HDF5 group
     hdf5_files: Sequence["hdf5.File"] = ()
     config: _json.Object = field(default_factory=dict)  # Keras's description of the model
-    layout: _json.Object = field(default_factory=dict)
+    metadata: _json.Object = field(default_factory=dict)  # our own, in a safetensors file
     training: _json.Object = field(default_factory=dict)  # the arguments of Keras's `compile`
     keras_version: str = ""
-    keras_nodes: dict[int, _json.Object] = field(default_factory=dict)  # the layers in an object graph, serialized
+    keras_nodes: dict[int, KerasLayer] = field(default_factory=dict)  # the layers among an object graph's nodes
 
     @functools.cached_property
     def graph(self) -> GraphDef | None:
         """The TensorFlow 1 graph beside a name-based checkpoint."""
         return GraphDef(self.graph_file) if self.graph_file and self.naming is Naming.SAVER else None
+
+    @functools.cached_property
+    def keras_model(self) -> KerasLayer:
+        """The configuration as records. It has no layers if the file has none."""
+        return KerasLayer.parse(self.config)
+
+    @functools.cached_property
+    def object_graph(self) -> ObjectGraph:
+        """The graph of Python objects in an object-based checkpoint."""
+        return ObjectGraph(self.tensors[OBJECT_GRAPH], self.tensors, self.path)
 
     @property
     def meta_file(self) -> Path | None:
@@ -71,9 +83,9 @@ class Source:
 class Draft(NamedTuple):
     """What is to be written. Each format takes the parts that it can hold."""
 
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, StoredTensor]
     source: Source | None = None  # for formats that are written as an edited copy
-    layout: _json.Object | None = None
+    metadata: _json.Object | None = None
     dropped_groups: Collection[str] = ()
     drops_compile_config: bool = False
     graph_file: Path | None = None  # a .meta to copy beside a bundle

@@ -13,9 +13,9 @@ from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, check_expansion, damaged
 from tfadam.checkpoint._formats import protos, slices, sorted_table
 from tfadam.checkpoint._formats.protos import Message
-from tfadam.checkpoint._formats.sorted_table import Table
+from tfadam.checkpoint._formats.sorted_table import SortedTable
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._tensors import StoredTensor
 
 FORMAT = "V1 checkpoint"
 _HEADER_KEY = b""
@@ -46,7 +46,7 @@ def read(path: Path) -> Source:
     total_size = sum(file.stat().st_size for file in files)
     tensors = {}
     slices_by_name: dict[str, list[slices.Slice]] = defaultdict(list)
-    for shard_table in map(Table, files):
+    for shard_table in map(SortedTable, files):
         for described in _header(shard_table).header.tensors:
             name = protos.text(described.name)
             tensors[name] = _tensor(shard_table, described, slices_by_name[name])
@@ -56,14 +56,14 @@ def read(path: Path) -> Source:
     return Source(FORMAT, Naming.SAVER, prefix, files, dict(sorted(tensors.items())), graph_file)
 
 
-def _header(shard: Table) -> Message:
+def _header(shard: SortedTable) -> Message:
     record = protos.parse("V1Record", shard[_HEADER_KEY], shard.path)
     if not record.HasField("header"):
         raise CheckpointError(f"{shard.path} looks like the index of a bundle. Name it PREFIX.index, beside its data.")
     return record
 
 
-def _tensor(shard: Table, described: Message, all_slices: list[slices.Slice]) -> Stored:
+def _tensor(shard: SortedTable, described: Message, all_slices: list[slices.Slice]) -> StoredTensor:
     """It adds this shard's slices to those of the others."""
     name = protos.text(described.name)
     shape = protos.shape(described.shape, shard.path)
@@ -73,10 +73,10 @@ def _tensor(shard: Table, described: Message, all_slices: list[slices.Slice]) ->
     for proto in described.slices:
         start, slice_shape = slices.start_and_shape(proto, shape, shard.path)
         load = functools.partial(_load, shard, slices.key(described.name, proto), dtype, slice_shape)
-        all_slices.append(slices.Slice(start, Stored(dtype, slice_shape, _size(dtype, slice_shape), load)))
+        all_slices.append(slices.Slice(start, StoredTensor(dtype, slice_shape, _size(dtype, slice_shape), load)))
     tensor = slices.Partitioned(shard.path, name, dtype, shape, all_slices)
     quantized_code = described.dtype if described.dtype in protos.QUANTIZED_DTYPES else None
-    return Stored(
+    return StoredTensor(
         dtype,
         shape,
         _size(dtype, shape),
@@ -91,7 +91,7 @@ def _size(dtype: str, shape: Shape) -> int:
     return math.prod(shape) if dtype == "string" else _tensors.size_of(dtype, shape)
 
 
-def _load(shard: Table, key: bytes, dtype: str, shape: Shape) -> Array:
+def _load(shard: SortedTable, key: bytes, dtype: str, shape: Shape) -> Array:
     elements = protos.elements(protos.parse("V1Record", shard[key], shard.path).piece.tensor, dtype, shard.path)
     if elements.size != math.prod(shape):
         raise damaged(shard.path, f"a slice of shape {shape} has {elements.size} elements")
@@ -101,8 +101,8 @@ def _load(shard: Table, key: bytes, dtype: str, shape: Shape) -> Array:
 def write(path: Path, draft: Draft, progress: Progress) -> None:
     """Copy the draft's tensors from all shards of its source to one file, record for record."""
     assert draft.source is not None
-    shards = [Table(file) for file in draft.source.files]
-    shard_of_slice: dict[bytes, Table] = {}
+    shards = [SortedTable(file) for file in draft.source.files]
+    shard_of_slice: dict[bytes, SortedTable] = {}
     kept: dict[bytes, Message] = {}
     for shard in shards:
         for described in _header(shard).header.tensors:

@@ -25,23 +25,23 @@ class SlotKeys(NamedTuple):
 class Topic(enum.Enum):
     """What a sentence in `unsupported` is about, so that a caller who supplies the missing part can leave it out."""
 
-    RATE_NOT_STORED = "rate_not_stored"
-    RATE = "rate"
-    DECAY = "decay"
-    DECAY_EXCLUSIONS = "decay_exclusions"
-    CLIPPING = "clipping"
-    GRADIENTS = "gradients"
-    SETTING = "setting"
-    REPEATED = "repeated"
-    CLASS = "class"
-    OWN_OPTIONS = "own_options"
-    WRAPPER = "wrapper"
-    LOSS_SCALE = "loss_scale"
-    AVERAGES = "averages"
-    ACCUMULATION = "accumulation"
-    PAIRING = "pairing"
-    COUNT = "count"
-    OLD_LAYOUT = "old_layout"
+    RATE_NOT_STORED = enum.auto()
+    RATE = enum.auto()
+    DECAY = enum.auto()
+    DECAY_EXCLUSIONS = enum.auto()
+    CLIPPING = enum.auto()
+    GRADIENTS = enum.auto()
+    SETTING = enum.auto()
+    REPEATED = enum.auto()
+    CLASS = enum.auto()
+    OWN_OPTIONS = enum.auto()
+    WRAPPER = enum.auto()
+    LOSS_SCALE = enum.auto()
+    AVERAGES = enum.auto()
+    ACCUMULATION = enum.auto()
+    PAIRING = enum.auto()
+    COUNT = enum.auto()
+    OLD_METADATA = enum.auto()
 
 
 _STANDARD_SENTENCES = {
@@ -55,7 +55,7 @@ _STANDARD_SENTENCES = {
 
 
 @dataclass
-class Found:
+class AdamRecord:
     """One Adam optimizer."""
 
     name: str
@@ -106,15 +106,15 @@ class Partitions(NamedTuple):
 
 
 @dataclass
-class Findings:
-    optimizers: list[Found] = field(default_factory=list)
+class Inventory:
+    optimizers: list[AdamRecord] = field(default_factory=list)
     state: set[str] = field(default_factory=set)  # of every optimizer, Adam or not
     unpaired: list[str] = field(default_factory=list)  # Adam's moments whose place cannot be told
     notes: list[str] = field(default_factory=list)
     name_based: bool = False  # the keys are those that a Saver looks for
     variable_of: dict[str, str] = field(default_factory=dict)  # for each slot that is named after its variable
     averages: dict[str, str] = field(default_factory=dict)  # the key of each variable's moving average
-    partitions: dict[str, str] = field(default_factory=dict)  # slots that are stored again under another key
+    repeated_slots: dict[str, str] = field(default_factory=dict)  # from a slot's further key to its first
     other_optimizers: list[str] = field(default_factory=list)
     keeps_averages: bool = False  # also where they cannot be placed
     groups: set[str] = field(default_factory=set)  # in HDF5, those that hold nothing but state
@@ -123,16 +123,23 @@ class Findings:
     constraints: list[Constraint] = field(default_factory=list)
     trained_otherwise: dict[str, str] = field(default_factory=dict)  # by variable: what trained it, if not Adam
     partitioned: dict[str, Partitions] = field(default_factory=dict)
-    is_incomplete: bool = False  # it is from a layout that kept none of the last four
+    is_incomplete: bool = False  # it is from metadata that kept none of the last four
+
+    def __or__(self, other: "Inventory") -> "Inventory":
+        """Returns the inventory that has the entries of both."""
+        joined = {}
+        for name, own in vars(self).items():
+            joined[name] = own + getattr(other, name) if isinstance(own, list) else own | getattr(other, name)
+        return Inventory(**joined)
 
     def not_adam(self, name: str) -> None:
         self.other_optimizers.append(name)
         self.notes.append(f"It holds the state of {name!r}, which is not TensorFlow's Adam.")
 
-    def add(self, found: Found, is_named_adam: bool) -> None:
+    def add(self, adam: AdamRecord, is_named_adam: bool) -> None:
         if not is_named_adam:
-            sentence = f"{found.name!r} has Adam's layout, but the file does not name it Adam."
-            found.assumed.append("class")
-            found.lacks(Topic.CLASS, sentence)
+            sentence = f"{adam.name!r} has Adam's variables, but the file does not name it Adam."
+            adam.assumed.append("class")
+            adam.lacks(Topic.CLASS, sentence)
             self.notes.append(sentence)
-        self.optimizers.append(found)
+        self.optimizers.append(adam)

@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tfadam.checkpoint._formats import bundle
 from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
 from tfadam.checkpoint._optimizers.classes import Rule
-from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory, SlotKeys, Topic
 from tfadam.checkpoint._optimizers.keras import optimizer_config, optimizer_v2, slot_lists
 from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
 
@@ -22,32 +21,28 @@ _LOSS_SCALE_ROLES = {
 }
 
 
-def graph_of(source: Source) -> ObjectGraph:
-    return ObjectGraph(source.tensors[bundle.OBJECT_GRAPH], source.tensors, source.path)
-
-
-def find(source: Source, hints: Hints) -> Findings:
-    graph = graph_of(source)
-    findings = Findings()
+def find(source: Source, hints: Hints) -> Inventory:
+    graph = source.object_graph
+    inventory = Inventory()
     optimizers = _optimizers(graph)
     for node in optimizers:
-        findings.state |= _state_of(graph, node)
+        inventory.state |= _state_of(graph, node)
         for slot in graph.slots(node):
-            findings.variable_of[slot.key] = slot.variable
+            inventory.variable_of[slot.key] = slot.variable
             if slot.name == "average":
-                findings.averages[slot.variable] = slot.key
+                inventory.averages[slot.variable] = slot.key
     for node in graph.nodes():
         if "good_steps" in graph.variables(node):
-            findings.state.update(_loss_scale_in(graph, node).values())
-        _add_if_sonnet(graph, node, findings)
+            inventory.state.update(_loss_scale_in(graph, node).values())
+        _add_if_sonnet(graph, node, inventory)
 
     wrapper_of = {child: node for node in optimizers for child in graph.children[node].values() if child != node}
     for node in optimizers:
         if not any(child in optimizers and child != node for child in graph.children[node].values()):
             wrappers = _wrappers(node, wrapper_of)
-            if found := _add_if_adam(source, graph, node, wrappers, findings, hints):
-                _add_wrappers(graph, found, node, wrappers, findings)
-    return findings
+            if adam := _add_if_adam(source, graph, node, wrappers, inventory, hints):
+                _add_wrappers(graph, adam, node, wrappers, inventory)
+    return inventory
 
 
 def _optimizers(graph: ObjectGraph) -> list[int]:
@@ -77,7 +72,7 @@ def _loss_scale_in(graph: ObjectGraph, node: int) -> dict[str, str]:
     return {_LOSS_SCALE_ROLES[name]: key for name, key in graph.variables(node).items() if name in _LOSS_SCALE_ROLES}
 
 
-def _add_if_sonnet(graph: ObjectGraph, node: int, findings: Findings) -> None:
+def _add_if_sonnet(graph: ObjectGraph, node: int, inventory: Inventory) -> None:
     """Sonnet's optimizers keep lists of variables, named SCOPE/LIST/VARIABLE after the weights that they follow."""
     if "_variables" in graph.children[node]:
         return
@@ -89,8 +84,8 @@ def _add_if_sonnet(graph: ObjectGraph, node: int, findings: Findings) -> None:
         for key in keys
     ]
     if slots:
-        findings.state.update(slots, graph.variables(node).values())
-        findings.not_adam(f"sonnet/{graph.full_names[slots[0]].partition('/')[0]}")
+        inventory.state.update(slots, graph.variables(node).values())
+        inventory.not_adam(f"sonnet/{graph.full_names[slots[0]].partition('/')[0]}")
 
 
 def _wrappers(node: int, wrapper_of: dict[int, int]) -> list[int]:
@@ -102,20 +97,20 @@ def _wrappers(node: int, wrapper_of: dict[int, int]) -> list[int]:
     return wrappers
 
 
-def _add_wrappers(graph: ObjectGraph, found: Found, node: int, wrappers: list[int], findings: Findings) -> None:
+def _add_wrappers(graph: ObjectGraph, adam: AdamRecord, node: int, wrappers: list[int], inventory: Inventory) -> None:
     for each in (node, *wrappers):
         holder = graph.children[each].get("loss_scale", each)
         if loss_scale := _loss_scale_in(graph, holder):
-            found.loss_scale = loss_scale
-            found.lacks(Topic.LOSS_SCALE)
+            adam.loss_scale = loss_scale
+            adam.lacks(Topic.LOSS_SCALE)
     for wrapper in wrappers:
         if "inner_optimizer" in graph.children[wrapper]:
-            found.lacks(Topic.LOSS_SCALE)
+            adam.lacks(Topic.LOSS_SCALE)
         else:
             scopes = [graph.full_names[slot.key].partition("/")[0] for slot in graph.slots(wrapper)]
-            optimizer_config.add_wrapper(found, scopes[0] if scopes else "unnamed")
-    if findings.averages.keys() & found.slots.keys():
-        found.lacks(Topic.AVERAGES)
+            optimizer_config.add_wrapper(adam, scopes[0] if scopes else "unnamed")
+    if inventory.averages.keys() & adam.slots.keys():
+        adam.lacks(Topic.AVERAGES)
 
 
 def _class_name(graph: ObjectGraph, keys: Iterable[str]) -> str:
@@ -128,8 +123,8 @@ def _class_name(graph: ObjectGraph, keys: Iterable[str]) -> str:
 
 
 def _add_if_adam(
-    source: Source, graph: ObjectGraph, node: int, wrappers: list[int], findings: Findings, hints: Hints
-) -> Found | None:
+    source: Source, graph: ObjectGraph, node: int, wrappers: list[int], inventory: Inventory, hints: Hints
+) -> AdamRecord | None:
     own = {name: key for name, key in graph.variables(node).items() if source.tensors[key].is_scalar}
     first_key = own.get("iter") or own.get("_iterations") or min(own.values(), default="")
     name = first_key.removesuffix(VARIABLE_SUFFIX).rpartition("/")[0] or "optimizer"
@@ -140,41 +135,41 @@ def _add_if_adam(
     is_the_models = graph.children[ROOT].get("optimizer") in (node, *wrappers)
     compiled = Compiled.of_model(source) if is_the_models else Compiled()
     if "_iterations" in own:
-        return _add_keras(source, graph, node, name, compiled, findings, hints)
+        return _add_keras(source, graph, node, name, compiled, inventory, hints)
     if set(_POWERS) <= own.keys():
-        return _add_tensorflow_1(graph, name, own, slots, findings)
+        return _add_tensorflow_1(graph, name, own, slots, inventory)
     counters = [graph.variables(each)["iter"] for each in (node, *wrappers) if "iter" in graph.variables(each)]
     if counters:
         own["iter"] = counters[0]
     class_name = _class_name(graph, own.values())
-    found = optimizer_v2.adam(source, findings, name, class_name, own, slots, compiled if compiled.config else None)
-    if found:
-        optimizer_config.add_decay_exclusions(found, compiled, graph.full_names)
-    return found
+    adam = optimizer_v2.adam(source, inventory, name, class_name, own, slots, compiled if compiled.config else None)
+    if adam:
+        optimizer_config.add_decay_exclusions(adam, compiled, graph.full_names)
+    return adam
 
 
 def _add_tensorflow_1(
-    graph: ObjectGraph, name: str, own: dict[str, str], slots: dict[str, dict[str, str]], findings: Findings
-) -> Found | None:
+    graph: ObjectGraph, name: str, own: dict[str, str], slots: dict[str, dict[str, str]], inventory: Inventory
+) -> AdamRecord | None:
     """Its slots' names end in the optimizer's."""
     families = {graph.full_names[key].rpartition("/")[2] for kinds in slots.values() for key in kinds.values()}
     others = [
         family for family in families if classes.rule_of(family) is Rule.OTHER and classes.plain(family) != "nadam"
     ]
     if others or own.keys() != set(_POWERS) or any(kinds.keys() != {"m", "v"} for kinds in slots.values()):
-        findings.not_adam(min(others, default=name))
+        inventory.not_adam(min(others, default=name))
         return None
-    found = Found(name, {"variant": "tf1"}, powers=[own[power] for power in _POWERS])
-    found.slots = {variable: SlotKeys(kinds["m"], kinds["v"]) for variable, kinds in slots.items()}
+    adam = AdamRecord(name, {"variant": "tf1"}, powers=[own[power] for power in _POWERS])
+    adam.slots = {variable: SlotKeys(kinds["m"], kinds["v"]) for variable, kinds in slots.items()}
     for family in families:
-        slot_lists.note_unrecorded_decay(found, family)
-    findings.add(found, is_named_adam=True)
-    return found
+        slot_lists.note_unrecorded_decay(adam, family)
+    inventory.add(adam, is_named_adam=True)
+    return adam
 
 
 def _add_keras(
-    source: Source, graph: ObjectGraph, node: int, name: str, compiled: Compiled, findings: Findings, hints: Hints
-) -> Found | None:
+    source: Source, graph: ObjectGraph, node: int, name: str, compiled: Compiled, inventory: Inventory, hints: Hints
+) -> AdamRecord | None:
     """Keras 2.11 and later keep all their variables in one list."""
     own = graph.variables(node)
     listed = graph.members(node, "_variables")
@@ -185,27 +180,27 @@ def _add_keras(
     has_taken_no_step = len(listed) <= 2 and classes.rule_of(class_name) is Rule.ADAM
     is_other = classes.rule_of(class_name) is Rule.OTHER or _ATTRIBUTES_OF_OTHER_RULES & graph.children[node].keys()
     if is_other or not (rows or has_taken_no_step):
-        findings.not_adam(class_name or name)
+        inventory.not_adam(class_name or name)
         return None
 
-    found = optimizer_config.new_found(name, compiled, default_variant="keras")
-    found.counter = own["_iterations"]
-    found.step = source.count(found.counter)
+    adam = optimizer_config.new_record(name, compiled, default_variant="keras")
+    adam.counter = own["_iterations"]
+    adam.step = source.count(adam.counter)
     if "_learning_rate" in own:
-        found.settings["learning_rate"] = source.number(own["_learning_rate"])
-        found.setting_keys["learning_rate"] = own["_learning_rate"]
-    elif "learning_rate" not in found.settings:
-        found.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
+        adam.settings["learning_rate"] = source.number(own["_learning_rate"])
+        adam.setting_keys["learning_rate"] = own["_learning_rate"]
+    elif "learning_rate" not in adam.settings:
+        adam.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
     if "_count_is_known" in own:
-        slot_lists.add_own_clock(source, found, listed)
-        found.assumed.append("variant")
+        slot_lists.add_own_clock(source, adam, listed)
+        adam.assumed.append("variant")
     if any(row.accumulator for row in rows):
-        found.step = None
-        findings.notes.append(f"{name!r} accumulates gradients, so its counter is not the number of updates.")
+        adam.step = None
+        inventory.notes.append(f"{name!r} accumulates gradients, so its counter is not the number of updates.")
     if not compiled.config:
-        slot_lists.note_unrecorded_decay(found, class_name)
-    weight_names = {key: full_name for key, full_name in graph.full_names.items() if key not in findings.state}
+        slot_lists.note_unrecorded_decay(adam, class_name)
+    weight_names = {key: full_name for key, full_name in graph.full_names.items() if key not in inventory.state}
     variables = slot_lists.variables_by_name(source, rows, weight_names, graph.members(node, "_trainable_variables"))
-    slot_lists.record(source, findings, found, rows, variables, hints)
-    findings.add(found, is_named_adam=classes.rule_of(class_name) is Rule.ADAM)
-    return found
+    slot_lists.record(source, inventory, adam, rows, variables, hints)
+    inventory.add(adam, is_named_adam=classes.rule_of(class_name) is Rule.ADAM)
+    return adam

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tfadam.checkpoint._tensors import Stored
+from tfadam.checkpoint._tensors import StoredTensor
 
 _SLOT = re.compile(r"(?P<rest>.+)/(?P<family>[^/]+?)(?:_(?P<number>[1-9]\d{0,3}))?", re.DOTALL)
 _PART_NUMBER = re.compile(r"\d+$")
@@ -26,7 +26,7 @@ class SlotName(NamedTuple):
         return f"{self.key.rpartition('/')[0]}/{self.family}_{number}"
 
 
-def parse(key: str, tensors: Mapping[str, Stored]) -> SlotName | None:
+def parse(key: str, tensors: Mapping[str, StoredTensor]) -> SlotName | None:
     """None unless the key is named after another tensor of its shape."""
     match = _SLOT.fullmatch(key)
     if not match or not tensors[key].is_float:

@@ -13,7 +13,7 @@ from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.layers import STATISTICS
 from tfadam._resume.links import Link
 from tfadam._resume.open_points import Accept
-from tfadam._resume.report import Table
+from tfadam._resume.report import Report
 from tfadam._resume.run import Path, Run
 from tfadam._settings import Settings
 from tfadam._state import Array
@@ -69,7 +69,7 @@ def match(
     names: Names | None = None,
     layouts: Layouts | None = None,
     **settings: Any,
-) -> Table:
+) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
     return run.prepare(
         path,
@@ -79,7 +79,7 @@ def match(
         names=names,
         layouts=layouts,
         keywords=settings,
-    ).table()
+    ).report()
 
 
 def weights_of(prepared: Run, params: Tree) -> Tree:

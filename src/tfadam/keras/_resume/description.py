@@ -8,10 +8,9 @@ from typing import NamedTuple
 import keras
 
 from tfadam._resume import keras_places, variables
-from tfadam._resume.keras_places import GraphName
 from tfadam._resume.layers import Host, Model
 from tfadam._resume.variables import Place, Variable
-from tfadam.checkpoint import _json
+from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
 from tfadam.checkpoint._optimizers.inventory import Constraint, Penalty
 from tfadam.checkpoint._optimizers.keras import regularizers
 from tfadam.keras._resume import tracing
@@ -36,9 +35,9 @@ class Described(NamedTuple):
     layers: dict[str, keras.Layer]  # the one that each variable belongs to
 
 
-class _Found(NamedTuple):
+class _Sublayer(NamedTuple):
     layer: keras.Layer
-    names: GraphName
+    names: LayerName
     attributes: tuple[str, ...]  # by which the layers around it know it, or else its names
 
 
@@ -46,22 +45,22 @@ def _sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers(include_self=False, recursive=False)  # Keras has no public way, but for models
 
 
-def _walk(found: _Found) -> Iterator[_Found]:
+def _walk(found: _Sublayer) -> Iterator[_Sublayer]:
     yield found
     attribute_of = {id(value): name for name, value in vars(found.layer).items() if isinstance(value, keras.Layer)}
     for inner in _sublayers(found.layer):
         yield from _walk(
-            _Found(inner, (*found.names, inner.name), (*found.attributes, attribute_of.get(id(inner), inner.name)))
+            _Sublayer(inner, (*found.names, inner.name), (*found.attributes, attribute_of.get(id(inner), inner.name)))
         )
 
 
-def _config_of(model: keras.Model) -> _json.Object:
+def _config_of(model: keras.Model) -> KerasLayer:
     """Only the graph is needed, which a model of the user's own class does not have."""
     try:
         serialized = keras.saving.serialize_keras_object(model)
     except (NotImplementedError, TypeError, ValueError):
-        return {}
-    return json.loads(json.dumps(serialized, default=str))
+        serialized = {}
+    return KerasLayer.parse(json.loads(json.dumps(serialized, default=str)))
 
 
 def describe(model: keras.Model, example: object, needs_whole_example: bool) -> Described:
@@ -69,8 +68,8 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
         raise TypeError(f"the model is a {type(model).__name__}, but must be a Keras 3 model.")
     if not model.built or not model.weights:
         raise ValueError("the model has no weights yet. Build it, or call it once, and then resume.")
-    owners: dict[int, _Found] = {}
-    everything = list(_walk(_Found(model, names=(), attributes=())))
+    owners: dict[int, _Sublayer] = {}
+    everything = list(_walk(_Sublayer(model, names=(), attributes=())))
     for found in sorted(everything, key=lambda each: -len(each.names)):  # the innermost layer that has it
         for variable in found.layer.weights:
             owners.setdefault(id(variable), found)
@@ -84,7 +83,7 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
     numbers = {layer.name: number for number, layer in enumerate(_sublayers(model))}
     is_chain = isinstance(model, (keras.Sequential, keras.Function))
 
-    def place_of(found: _Found) -> Place:
+    def place_of(found: _Sublayer) -> Place:
         depth = max((depth for depth in range(len(found.names) + 1) if found.names[:depth] in places), default=0)
         if depth:
             outer = places[found.names[:depth]]
@@ -128,7 +127,7 @@ def _serialized(regularizer_or_constraint: object) -> object:
         return type(regularizer_or_constraint).__name__
 
 
-def _penalties(everything: list[_Found], weights: list[keras.Variable]) -> Iterator[Penalty]:
+def _penalties(everything: list[_Sublayer], weights: list[keras.Variable]) -> Iterator[Penalty]:
     penalties = [regularizers.penalty((), w.path, _serialized(w.regularizer)) for w in weights if w.regularizer]
     for found in everything:
         if regularizer := found.layer.activity_regularizer:

@@ -10,7 +10,7 @@ from tfadam._resume import report, run
 from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.links import Link
 from tfadam._resume.open_points import Accept
-from tfadam._resume.report import Table
+from tfadam._resume.report import Report
 from tfadam._resume.run import Path, Run
 from tfadam._schedules import StoredSchedule
 from tfadam._state import Array
@@ -49,7 +49,7 @@ def resume(
     _optimizer.allow_late_exclusions(adam)
     optimizer = adam
     if model.dtype_policy.name == "mixed_float16":
-        options = prepared.found.loss_scale_options if prepared.found else {}
+        options = prepared.record.loss_scale_options if prepared.record else {}
         optimizer = keras.optimizers.LossScaleOptimizer(adam, **options)
 
     with run.changing_the_model(prepared.contents):
@@ -62,9 +62,9 @@ def resume(
         _freeze(described, prepared.frozen)
         optimizer.build(model.trainable_variables)
         _continue_the_state(adam, described, prepared)
-        if optimizer is not adam and prepared.found and len(prepared.found.loss_scale) == 2:
-            optimizer.dynamic_scale.assign(prepared.weights[prepared.found.loss_scale["scale"]])
-            optimizer.step_counter.assign(int(prepared.weights[prepared.found.loss_scale["good_steps"]]))
+        if optimizer is not adam and prepared.record and len(prepared.record.loss_scale) == 2:
+            optimizer.dynamic_scale.assign(prepared.weights[prepared.record.loss_scale["scale"]])
+            optimizer.step_counter.assign(int(prepared.weights[prepared.record.loss_scale["good_steps"]]))
     return optimizer
 
 
@@ -78,7 +78,7 @@ def match(
     names: Names | None = None,
     layouts: Layouts | None = None,
     **settings: Any,
-) -> Table:
+) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
     return run.prepare(
         path,
@@ -88,11 +88,11 @@ def match(
         names=names,
         layouts=layouts,
         keywords=settings,
-    ).table()
+    ).report()
 
 
 def _keywords(prepared: Run) -> dict[str, Any]:
-    stored_options = prepared.found.keras_options if prepared.found else {}
+    stored_options = prepared.record.keras_options if prepared.record else {}
     keywords = stored_options | {_KERAS_SPELLING.get(name, name): value for name, value in prepared.settings.items()}
     rate = keywords["learning_rate"]
     if callable(rate) and not isinstance(rate, (StoredSchedule, keras.optimizers.schedules.LearningRateSchedule)):
@@ -127,7 +127,7 @@ def _continue_the_state(adam: Adam, described: Described, prepared: Run) -> None
     averages = _optimizer.averages_of(adam)
     for name, average in averages.items():
         average.assign(described.variables[name])
-    found = prepared.found
+    found = prepared.record
     if found is None:
         return
     links = report.by_name(prepared.match.links)
@@ -140,7 +140,7 @@ def _continue_the_state(adam: Adam, described: Described, prepared: Run) -> None
         moments = {name: getattr(state, slot) for name, state in _optimizer.moments_of(adam).items()}
         _assign(moments, links, stored, are_weights=False)
     # The caller's options tell what the slots are that the file does not identify.
-    _assign(averages, links, by_variable(prepared.contents.findings.averages or found.unidentified), are_weights=True)
+    _assign(averages, links, by_variable(prepared.contents.inventory.averages or found.unidentified), are_weights=True)
     accumulators = found.accumulators or ({} if adam.use_ema else found.unidentified)
 
     pending_batches = 0

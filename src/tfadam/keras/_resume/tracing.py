@@ -96,7 +96,7 @@ class _Tracer:
             name=type(operation).__name__,
             shape=shapes[0] if len(shapes) == 1 else None,
             operands=[*operands, *weights],
-            compute=_Call(operation, args, kwargs, variables),
+            compute=_Replay(operation, args, kwargs, variables),
             settings={
                 name: getattr(value, "__name__", value)
                 for name in _SHOWN_SETTINGS
@@ -147,7 +147,7 @@ class _Tracer:
         return [self.values[id(each)] for each in outputs]
 
 
-class _Call:
+class _Replay:
     def __init__(
         self,
         operation: keras.Operation,

@@ -13,7 +13,7 @@ from tfadam._resume.layouts import AS_IS, TRANSPOSED, Layout
 from tfadam._state import Array, Shape
 from tfadam.torch._resume.containers import CONVOLUTIONS
 from tfadam.torch._resume.features import FeatureOrders
-from tfadam.torch._resume.tracing import Use
+from tfadam.torch._resume.tracing import FirstUse
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -218,7 +218,7 @@ def _attention(module: nn.MultiheadAttention, held: dict[str, Held]) -> dict[str
     return layers
 
 
-def loose(held: Held, module: nn.Module, use: Use | None, orders: FeatureOrders) -> Layer:
+def loose(held: Held, module: nn.Module, use: FirstUse | None, orders: FeatureOrders) -> Layer:
     """A parameter of the user's own module. Only its use can tell its layout."""
     shape = held.shape
     part = Part(held.name)

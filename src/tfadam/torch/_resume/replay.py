@@ -27,7 +27,7 @@ class _Operand(NamedTuple):
     number: int
 
 
-class Call:
+class Replay:
     """Its arguments are kept with a number in place of each of the `operands`. Other tensors are constants."""
 
     def __init__(

@@ -63,47 +63,47 @@ def restore(
 
     offered = pairing.offered_by(contents)
     given = corrections.read(names, layouts, offered.layers, offered.shapes, described.model)
-    found = pairing.as_named(contents, offered, described.model, given)
-    problems = [*found.problems, *_unplaced(found, given, trained, described.model, strict)]
+    matched = pairing.as_named(contents, offered, described.model, given)
+    problems = [*matched.problems, *_unplaced(matched, given, trained, described.model, strict)]
     if adam is not None and state is None:
-        state = _owner(contents, found, adam, described.tensors, problems)
+        state = _owner(contents, matched, adam, described.tensors, problems)
     if problems:
         raise pairing.misfit_error(contents, problems)
-    loading.check_can_be_filled(described.tensors, found)
+    loading.check_can_be_filled(described.tensors, matched)
 
-    points = [point for point in found.open_points if adam is not None or point.word is not Word.LAYERS]
+    points = [point for point in matched.open_points if adam is not None or point.word is not Word.LAYERS]
     if adam is not None and state is not None:
         groups = groups_as_given(adam)
         _state.check_amsgrad(state, any(group["amsgrad"] for group in groups))
         clock = _clocks.checked(state, groups)
         if isinstance(state, StoredAdam):
-            points += _open_points(contents, found, state, described, groups)
+            points += _open_points(contents, matched, state, described, groups)
     run.check_open_points(contents, points, accepted)
-    run.verify(contents, found, state if adam else None)
+    run.verify(contents, matched, state if adam else None)
 
     with run.changing_the_model(contents):
-        loading.load_weights(model, described.tensors, found, ck.tensors)
-        loading.freeze(adam, [described.tensors[constant.name] for constant in found.constants])
+        loading.load_weights(model, described.tensors, matched, ck.tensors)
+        loading.freeze(adam, [described.tensors[constant.name] for constant in matched.constants])
         if adam is not None and state is not None:
-            links = report.by_name([link for link in found.links if link.key in state.m])
+            links = report.by_name([link for link in matched.links if link.key in state.m])
             if any(group["clipnorm"] is not None for group in groups):
-                loading.set_clipnorm_shares(adam, described, clipping.shares(found.links))
+                loading.set_clipnorm_shares(adam, described, clipping.shares(matched.links))
             loading.load_moments(adam, described.tensors, links, _state.slots_of(state))
             continue_from(adam, clock)
 
 
 def _open_points(
-    contents: Contents, found: Match, state: StoredAdam, described: Described, groups: Sequence[_groups.Group]
+    contents: Contents, matched: Match, state: StoredAdam, described: Described, groups: Sequence[_groups.Group]
 ) -> Iterator[OpenPoint]:
     """The optimizer's settings count as given, so none of them is assumed."""
     own = [_settings_as_given(group) for group in groups]
-    frozen = run.untrained(contents, found, state)
-    yield from run.points_of_training(contents, found, state, described.model, frozen, own[0], given={})
+    frozen = run.untrained(contents, matched, state)
+    yield from run.points_of_training(contents, matched, state, described.model, frozen, own[0], given={})
     yield from differences.between(state, own, state.step)
     if "step" in state.assumed and settings.assumed_count(contents, state, {}, own[0]):
         yield OpenPoint(Word.ASSUMED, f"The file does not state the count, so it is taken to be {state.step}.")
     optimized = {id(member.param) for member in _groups.members(groups) if member.param.requires_grad}
-    linked = dict.fromkeys(link.name for link in found.links)
+    linked = dict.fromkeys(link.name for link in matched.links)
     if thawed := [name for name in linked if name in frozen and id(described.tensors[name]) in optimized]:
         yield OpenPoint(
             Word.LAYERS, f"The run did not train {listed(thawed, 4)}, which the optimizer would. Freeze them."
@@ -115,12 +115,14 @@ def _settings_as_given(group: _groups.Group) -> Settings:
     return _groups.settings_of(group | {"lr": group.get("initial_lr", group["lr"])})
 
 
-def _unplaced(found: Match, given: Corrections, trained: Mapping[str, None], model: Model, strict: bool) -> list[str]:
+def _unplaced(matched: Match, given: Corrections, trained: Mapping[str, None], model: Model, strict: bool) -> list[str]:
     problems = []
-    placed = {link.key for link in found.links} | given.mentioned | given.skipped_keys
+    placed = {link.key for link in matched.links} | given.mentioned | given.skipped_keys
     if forgotten := [key for key in trained if key not in placed]:
         problems.append(f"names does not place the trained {listed(forgotten, most=None)} (map to None to skip)")
-    filled = {link.name for link in found.links} | {each.name for each in found.constants} | {*given.tensors.values()}
+    filled = (
+        {link.name for link in matched.links} | {each.name for each in matched.constants} | {*given.tensors.values()}
+    )
     needed = [name for layer in model.layers for name in (*layer.tensor_names(), layer.second_bias) if name]
     if strict and (empty := [name for name in dict.fromkeys(needed) if name not in filled | given.kept_names]):
         problems.append(f"nothing is mapped to {listed(empty, most=None)} (strict=False allows it)")
@@ -128,13 +130,13 @@ def _unplaced(found: Match, given: Corrections, trained: Mapping[str, None], mod
 
 
 def _owner(
-    contents: Contents, found: Match, adam: Adam, tensors: Mapping[str, Tensor], problems: list[str]
+    contents: Contents, matched: Match, adam: Adam, tensors: Mapping[str, Tensor], problems: list[str]
 ) -> AdamState | None:
     optimized = {id(member.param) for member in _groups.members(adam.param_groups)}
-    keys = {link.key for link in found.links if id(tensors[link.name]) in optimized and link.role not in STATISTICS}
+    keys = {link.key for link in matched.links if id(tensors[link.name]) in optimized and link.role not in STATISTICS}
     owners = [state for state in contents.optimizers if not keys.isdisjoint(state.m)] or contents.optimizers
-    if contents.findings.unpaired and not (len(owners) == 1 and keys <= owners[0].m.keys()):
-        problems.append(" ".join(contents.findings.notes))
+    if contents.inventory.unpaired and not (len(owners) == 1 and keys <= owners[0].m.keys()):
+        problems.append(" ".join(contents.inventory.notes))
     elif not owners:
         problems.append("the checkpoint has no Adam state; pass None as the optimizer to load the weights alone")
     elif len(owners) > 1:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tfadam._resume import run
 from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.open_points import Accept
-from tfadam._resume.report import Table
+from tfadam._resume.report import Report
 from tfadam._resume.run import Path, Run
 from tfadam.torch import _restart
 from tfadam.torch._groups import Group
@@ -78,7 +78,7 @@ def match(
     names: Names | None = None,
     layouts: Layouts | None = None,
     **settings: Any,
-) -> Table:
+) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
     return run.prepare(
         path,
@@ -88,7 +88,7 @@ def match(
         names=names,
         layouts=layouts,
         keywords=settings,
-    ).table()
+    ).report()
 
 
 def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:

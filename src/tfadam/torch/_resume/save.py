@@ -58,13 +58,13 @@ def save(
     if remembered and _still_fits(
         remembered, contents, Model([], {name: tuple(t.shape) for name, t in targets.items()}, aliases, Torch(model))
     ):
-        found = remembered._replace(open_points=[])  # they were accepted then
-        state = chosen or _owner(contents, found)
+        matched = remembered._replace(open_points=[])  # they were accepted then
+        state = chosen or _owner(contents, matched)
     else:
-        found, state = pairing.resolve(
+        matched, state = pairing.resolve(
             contents, chosen, describe(model, example).model, pairing.Help(names, layouts, accepted=accepted)
         )
-    for constant in found.constants:
+    for constant in matched.constants:
         if not np.array_equal(tensors.whole_array(targets[constant.name]), constant.value):
             raise ValueError(
                 f"{constant.name!r} has no place in {contents.source.path}, and must keep the value that resume gives "
@@ -82,19 +82,19 @@ def save(
         clock=clock,
         groups=settings,
     )
-    way_back.write(destination, contents, state, found, ours, accepted, force)
+    way_back.write(destination, contents, state, matched, ours, accepted, force)
 
 
-def _still_fits(found: Match, contents: Contents, model: Model) -> bool:
+def _still_fits(matched: Match, contents: Contents, model: Model) -> bool:
     shapes = {key: stored.shape for key, stored in contents.source.tensors.items()}
     return all(
-        link.key in shapes and link.name in model.shapes and not misfit(link, shapes, model) for link in found.links
+        link.key in shapes and link.name in model.shapes and not misfit(link, shapes, model) for link in matched.links
     )
 
 
-def _owner(contents: Contents, found: Match) -> StoredAdam | None:
+def _owner(contents: Contents, matched: Match) -> StoredAdam | None:
     problems: list[str] = []
-    state = owner.owner_of(contents, {link.key for link in found.links}, problems)
+    state = owner.owner_of(contents, {link.key for link in matched.links}, problems)
     if problems:
         raise pairing.misfit_error(contents, problems)
     return state

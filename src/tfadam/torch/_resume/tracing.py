@@ -21,7 +21,7 @@ _SAMPLES_KEPT = 2
 _LIKE_ANOTHER = ("type_as", "to", "view_as", "expand_as", "reshape_as")
 
 
-class Use(NamedTuple):
+class FirstUse(NamedTuple):
     """The first use of a parameter."""
 
     operation: str
@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
 class Trace(NamedTuple):
     forward: ForwardPass | None  # None if the pass does something that cannot be followed
-    uses: dict[str, Use]
+    uses: dict[str, FirstUse]
     feature_orders: FeatureOrders
 
 
@@ -53,7 +53,7 @@ class _Recorder(TorchFunctionMode):
             self.known[weight] = _Known(
                 Value(name, tuple(weight.shape), is_weight=True), compat.version(weight), False, params
             )
-        self.uses: dict[str, Use] = {}
+        self.uses: dict[str, FirstUse] = {}
         self.feature_orders = FeatureOrders()
         self.has_lost_track = False
 
@@ -72,14 +72,14 @@ class _Recorder(TorchFunctionMode):
         if not arguments or operation.startswith("new_") or operation.endswith("_like"):
             return func(*args, **kwargs)
         was_changed_through_a_view = any(compat.version(tensor) != known.version for tensor, known in arguments)
-        call = replay.Call(func, operation, args, kwargs, operands=[tensor for tensor, _ in arguments])
+        call = replay.Replay(func, operation, args, kwargs, operands=[tensor for tensor, _ in arguments])
         result = func(*args, **kwargs)
         if outputs := list(tensors_in(args[0] if operation == "__setitem__" else result)):
             self.has_lost_track |= was_changed_through_a_view and operation != "__setitem__"
             self._record(call, arguments, outputs)
         return result
 
-    def _record(self, call: replay.Call, arguments: list[tuple[Tensor, _Known]], outputs: list[Tensor]) -> None:
+    def _record(self, call: replay.Replay, arguments: list[tuple[Tensor, _Known]], outputs: list[Tensor]) -> None:
         params = list(dict.fromkeys(name for _, known in arguments for name in known.params))
         forms = [(tensor, known.form) for tensor, known in arguments if known.depends_on_input]
         step = Value(
@@ -93,7 +93,7 @@ class _Recorder(TorchFunctionMode):
         )
         as_they_are = {known.value.name for _, known in arguments if known.value.is_weight}
         for name in params if forms else ():
-            self.uses.setdefault(name, Use(call.operation, name in as_they_are))
+            self.uses.setdefault(name, FirstUse(call.operation, name in as_they_are))
         for number, output in enumerate(outputs):
             value = step if len(outputs) == 1 else step.item(number, tuple(output.shape))
             form = features.after(call.operation, forms, params, output, self.feature_orders) if forms else None

@@ -2,18 +2,17 @@
 
 import itertools
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers.classes import Rule
-from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, SlotKeys
-from tfadam.checkpoint._optimizers.keras import layer_groups, optimizer_config, slot_lists, weight_order
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory, SlotKeys
+from tfadam.checkpoint._optimizers.keras import optimizer_config, slot_lists, weight_order
 from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
-from tfadam.checkpoint._optimizers.keras.slot_lists import Row
-from tfadam.checkpoint._optimizers.keras.weight_order import Layer
+from tfadam.checkpoint._optimizers.keras.slot_lists import VariableSlots
+from tfadam.checkpoint._optimizers.keras.weight_order import LayerWeights
 
 _GROUP = "optimizer_weights"
 _COUNTER = re.compile(r"(.*/)?iter(ations?)?(_\d+)?(:0)?")
@@ -47,9 +46,9 @@ def _listed(source: Source, group: str, attribute: str) -> list[str]:
     return [str(name) for part in parts for name in _json.as_list(attributes.get(part))]
 
 
-def find(source: Source, hints: Hints) -> Findings:
+def find(source: Source, hints: Hints) -> Inventory:
     compiled = Compiled.of_model(source)
-    findings = Findings(
+    inventory = Inventory(
         state={key for key in source.tensors if key.startswith(f"{_GROUP}/")},
         groups={_GROUP},
         names_custom_optimizer=compiled.is_custom,
@@ -59,49 +58,49 @@ def find(source: Source, hints: Hints) -> Findings:
     if missing := [key for key in names if key not in source.tensors]:
         raise damaged(source.path, f"it lists {missing[0]!r}, but lacks it")
     if not names:
-        return findings
+        return inventory
     if compiled.rule is Rule.OTHER:
-        findings.not_adam(compiled.class_name)
-        return findings
+        inventory.not_adam(compiled.class_name)
+        return inventory
 
     keras_version = source.keras_version
-    found = optimizer_config.new_found(_GROUP, compiled, default_variant="keras-legacy", keras_version=keras_version)
-    counters = _add_clock(source, found, names, compiled)
+    adam = optimizer_config.new_record(_GROUP, compiled, default_variant="keras-legacy", keras_version=keras_version)
+    counters = _add_clock(source, adam, names, compiled)
     for key in names:
         if role := _LOSS_SCALE_ROLES.get(key.rpartition("/")[2]):
-            found.loss_scale[role] = key
+            adam.loss_scale[role] = key
     weights = weights_in_order(source)
     weight_names = {weight.key: weight.name for weight in weights}
     if rows := slot_lists.named_rows(names):
         is_bare = keras_version.startswith("3") and not any("/" in weight.name for weight in weights)
         paths = {weight.key: f"{weight.layer}/{weight.name}" for weight in weights} if is_bare else weight_names
         variables = slot_lists.variables_by_name(source, rows, paths)
-        slot_lists.record(source, findings, found, rows, variables, hints)
+        slot_lists.record(source, inventory, adam, rows, variables, hints)
     else:
         keys = [key for key in names if key not in counters]
-        _pair_by_position(source, findings, found, keys, compiled, weights, keras_version, hints)
-    optimizer_config.add_decay_exclusions(found, compiled, weight_names)
-    findings.add(found, is_named_adam=compiled.rule is Rule.ADAM)
-    return findings
+        _pair_by_position(source, inventory, adam, keys, compiled, weights, keras_version, hints)
+    optimizer_config.add_decay_exclusions(adam, compiled, weight_names)
+    inventory.add(adam, is_named_adam=compiled.rule is Rule.ADAM)
+    return inventory
 
 
-def _add_clock(source: Source, found: Found, names: dict[str, str], compiled: Compiled) -> list[str]:
+def _add_clock(source: Source, adam: AdamRecord, names: dict[str, str], compiled: Compiled) -> list[str]:
     """Returns the keys of all counters."""
     counters = [key for key, name in names.items() if _COUNTER.fullmatch(name)]
     first = next(iter(names))
     if not counters and source.tensors[first].is_scalar:  # Keras 1 gives it no name
         counters = [first]
     if counters:
-        found.counter = counters[-1]  # under a loss scaler, the inner optimizer's comes last
-        found.step = source.count(found.counter) // compiled.batches_per_step
-    slot_lists.add_own_clock(source, found, [key for key in names if _OWN_CLOCK.fullmatch(key)])
+        adam.counter = counters[-1]  # under a loss scaler, the inner optimizer's comes last
+        adam.step = source.count(adam.counter) // compiled.batches_per_step
+    slot_lists.add_own_clock(source, adam, [key for key in names if _OWN_CLOCK.fullmatch(key)])
     return counters
 
 
 def _pair_by_position(
     source: Source,
-    findings: Findings,
-    found: Found,
+    inventory: Inventory,
+    adam: AdamRecord,
     keys: list[str],
     compiled: Compiled,
     weights: list[Weight],
@@ -110,46 +109,39 @@ def _pair_by_position(
 ) -> None:
     rows = _anonymous_rows(source, keys, compiled)
     if any(source.tensors[key].shape for key in keys) and not rows:
-        findings.unpaired += keys
-        findings.notes.append(f"The variables of {_GROUP!r} are in a layout that tfadam does not know.")
+        inventory.unpaired += keys
+        inventory.notes.append(f"The variables of {_GROUP!r} are in an order that tfadam does not know.")
     trainable = [weight for weight in weights if not _NEVER_TRAINED.search(weight.name)]
     orders = [trainable, sorted(trainable, key=lambda weight: weight.name)]
     if optimizer_config.version_numbers(keras_version) < [2, 0, 7]:  # early versions sorted by name
         orders.reverse()
-    frozen = set(_frozen_layers(source.config))
+    model = source.keras_model
+    frozen = {layer.name for _, layer in [((), model), *model.walk()] if layer.is_frozen}
     pairings = [weight_order.pairing(source, [_chain(order, frozen)], rows) for order in orders]
-    paired = next((each for each in pairings if each.is_possible), weight_order.Pairing(None, is_possible=False))
+    paired = next((each for each in pairings if each.is_possible), weight_order.WeightOrder(None, is_possible=False))
     if not keras_version and any(each.is_possible and each.variables != paired.variables for each in pairings):
         paired = paired._replace(doubt="it follows the layers, but Keras before 2.0.7 followed the alphabet")
-    weight_order.record(source, findings, found, rows, paired, hints)
-    if rows and "pairing" not in found.assumed and not slot_lists.fits_the_hint(source, rows, hints):
-        found.assumed.append("pairing")
+    weight_order.record(source, inventory, adam, rows, paired, hints)
+    if rows and "pairing" not in adam.assumed and not slot_lists.fits_the_hint(source, rows, hints):
+        adam.assumed.append("pairing")
 
 
-def _anonymous_rows(source: Source, keys: list[str], compiled: Compiled) -> list[Row]:
+def _anonymous_rows(source: Source, keys: list[str], compiled: Compiled) -> list[VariableSlots]:
     """All m, then all v; then, in versions that know AMSGrad, all vhat or placeholders for them."""
     for list_count in (3, 2) if "amsgrad" in compiled.config else (2, 3):
         count, remainder = divmod(len(keys), list_count)
         ms, vs, vhats = keys[:count], keys[count : 2 * count], keys[2 * count :]
         if remainder == 0 and source.shapes(ms) == source.shapes(vs):
             columns = [ms, vs, vhats] if compiled.config.get("amsgrad") and vhats else [ms, vs]
-            return [Row(SlotKeys(*moments)) for moments in zip(*columns)]
+            return [VariableSlots(SlotKeys(*moments)) for moments in zip(*columns)]
     return []
 
 
-def _chain(weights: list[Weight], frozen: set[str]) -> list[Layer]:
+def _chain(weights: list[Weight], frozen: set[str]) -> list[LayerWeights]:
     def innermost_layer(weight: Weight) -> tuple[str, str]:
         return weight.layer, weight.name.rpartition("/")[0]
 
     return [
-        Layer([weight.key for weight in members], is_flagged_frozen=bool(frozen & {layer, *scope.split("/")}))
+        LayerWeights([weight.key for weight in members], is_flagged_frozen=bool(frozen & {layer, *scope.split("/")}))
         for (layer, scope), members in itertools.groupby(weights, innermost_layer)
     ]
-
-
-def _frozen_layers(layer: _json.Object) -> Iterator[str]:
-    config = _json.as_object(layer.get("config"))
-    if config.get("trainable") is False:
-        yield _json.as_text(config.get("name"))
-    for inner in layer_groups.inner_layers(layer):
-        yield from _frozen_layers(inner)

@@ -8,33 +8,29 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from tfadam.checkpoint import _json
+from tfadam.checkpoint._formats.keras_config import KerasLayer
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._optimizers.keras.weight_order import Chain, Layer
+from tfadam.checkpoint._optimizers.keras.weight_order import Chain, LayerWeights
 
 # The parts of Keras's own layers, in the order of their weights.
 _SUBLAYERS = ("querydense", "keydense", "valuedense", "outputdense", "forwardlayer", "backwardlayer")
 _MOVING_STATISTICS = 2
 
 
-class Step(NamedTuple):
+class PathPart(NamedTuple):
     """One part of a group's path: `dense_2` in a list of layers is ("dense", 2)."""
 
     name: str  # in lower case, without underscores
     number: int = 0
 
 
-LayerPath: TypeAlias = tuple[Step, ...]
-_LAYERS = Step("layers")
+LayerPath: TypeAlias = tuple[PathPart, ...]
+_LAYERS = PathPart("layers")
 
 
 class Configured(NamedTuple):
-    """A layer as the model's configuration describes it."""
-
     stage: int  # its place among all layers
-    class_name: str
-    config: _json.Object
-    is_frozen: bool
+    layer: KerasLayer
 
 
 def variable_groups(tensor_keys: Mapping[str, object]) -> dict[str, list[str]]:
@@ -51,7 +47,7 @@ def path_of(group: str) -> LayerPath:
     path = []
     for parent, part in zip(["", *parts], parts):
         numbered = re.fullmatch(r"(.+)_(\d{1,9})", part) if parent == "layers" else None
-        path.append(Step(_plain(numbered[1]), int(numbered[2])) if numbered else Step(_plain(part)))
+        path.append(PathPart(_plain(numbered[1]), int(numbered[2])) if numbered else PathPart(_plain(part)))
     return tuple(path)
 
 
@@ -59,26 +55,16 @@ def _plain(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-def inner_layers(layer: _json.Object) -> list[_json.Object]:
-    """A custom layer may have an argument named `layers` that holds anything."""
-    config = layer.get("config")
-    listed = config if isinstance(config, list) else _json.as_list(_json.as_object(config).get("layers"))
-    return [inner for inner in listed if isinstance(inner, dict) and "class_name" in inner]
+def configured_layers(model: KerasLayer) -> dict[LayerPath, Configured]:
+    """Returns the layers of the configuration, by the path that each has among the groups."""
+    return {path: Configured(stage, layer) for stage, (path, layer) in enumerate(_walk(model, ()))}
 
 
-def configured_layers(model: _json.Object) -> dict[LayerPath, Configured]:
-    return {
-        path: Configured(stage, _json.as_text(layer["class_name"]), config, is_frozen=config.get("trainable") is False)
-        for stage, (path, layer) in enumerate(_walk(model, ()))
-        for config in [_json.as_object(layer.get("config"))]
-    }
-
-
-def _walk(model: _json.Object, parent: LayerPath) -> Iterator[tuple[LayerPath, _json.Object]]:
+def _walk(model: KerasLayer, parent: LayerPath) -> Iterator[tuple[LayerPath, KerasLayer]]:
     seen: Counter[str] = Counter()
-    for layer in inner_layers(model):
-        name = _plain(_json.as_text(layer["class_name"]).rpartition(">")[2])
-        path = (*parent, _LAYERS, Step(name, seen[name]))
+    for layer in model.layers:
+        name = _plain(layer.class_name.rpartition(">")[2])
+        path = (*parent, _LAYERS, PathPart(name, seen[name]))
         seen[name] += 1
         yield path, layer
         yield from _walk(layer, path)
@@ -91,12 +77,14 @@ def holders(path: LayerPath, configured: Mapping[LayerPath, Configured]) -> list
 
 def chains(source: Source, groups: Mapping[str, list[str]]) -> list[Chain]:
     """One for each class of layer."""
-    configured = configured_layers(source.config)
+    configured = configured_layers(source.keras_model)
     by_class: dict[tuple[str, ...], Chain] = defaultdict(list)
     for path, keys in sorted(_trainable_keys_by_layer(source, groups).items()):
         around = holders(path, configured)
-        is_frozen = bool(around) and around[-1].is_frozen
-        by_class[tuple(step.name for step in path)].append(Layer(keys, is_frozen, around[-1].stage if around else None))
+        is_frozen = bool(around) and around[-1].layer.is_frozen
+        by_class[tuple(step.name for step in path)].append(
+            LayerWeights(keys, is_frozen, around[-1].stage if around else None)
+        )
     return [
         chain if all(layer.stage is not None for layer in chain) else [layer._replace(stage=None) for layer in chain]
         for chain in by_class.values()

@@ -8,11 +8,11 @@ from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
 from tfadam.checkpoint._optimizers.classes import Rule
-from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory, SlotKeys, Topic
 from tfadam.checkpoint._optimizers.keras import layer_groups, optimizer_config, slot_lists, weight_order
 from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
-from tfadam.checkpoint._optimizers.keras.slot_lists import Row
-from tfadam.checkpoint._optimizers.keras.weight_order import Chain, Pairing
+from tfadam.checkpoint._optimizers.keras.slot_lists import VariableSlots
+from tfadam.checkpoint._optimizers.keras.weight_order import Chain, WeightOrder
 
 _INNER = "/inner_optimizer"
 
@@ -25,11 +25,11 @@ class _Reading(NamedTuple):
     moments: list[SlotKeys]
 
 
-def find(source: Source, hints: Hints) -> Findings:
+def find(source: Source, hints: Hints) -> Inventory:
     groups = layer_groups.variable_groups(source.tensors)
     optimizers = {group: keys for group, keys in groups.items() if _is_optimizer(source, group, keys)}
     compiled = Compiled.of_model(source)
-    findings = Findings(
+    inventory = Inventory(
         state={key for keys in optimizers.values() for key in keys},
         groups={f"{group}/vars" for group in optimizers},
         names_custom_optimizer=compiled.is_custom,
@@ -39,10 +39,10 @@ def find(source: Source, hints: Hints) -> Findings:
     for group in optimizers:
         if group + _INNER not in optimizers:
             is_the_models = group.partition("/")[0] == "optimizer"
-            _add(source, findings, group, optimizers, compiled if is_the_models else Compiled(), chains, hints)
+            _add(source, inventory, group, optimizers, compiled if is_the_models else Compiled(), chains, hints)
     if compiled.class_name and not optimizers:
-        findings.notes.append(f"It was compiled with {compiled.class_name!r}, but holds no state.")
-    return findings
+        inventory.notes.append(f"It was compiled with {compiled.class_name!r}, but holds no state.")
+    return inventory
 
 
 def _is_optimizer(source: Source, group: str, keys: list[str]) -> bool:
@@ -59,7 +59,7 @@ def _name(source: Source, group: str) -> str:
 
 def _add(
     source: Source,
-    findings: Findings,
+    inventory: Inventory,
     group: str,
     optimizers: dict[str, list[str]],
     compiled: Compiled,
@@ -72,26 +72,26 @@ def _add(
     keys_before_clock = keys[: -slot_lists.OWN_CLOCK_LENGTH] if is_ours else keys
     readings = [reading for reading in _readings(source, keys_before_clock) if _agrees(reading, compiled)]
     if compiled.rule is Rule.OTHER or (compiled.rule is Rule.UNKNOWN and not any(each.moments for each in readings)):
-        findings.not_adam(compiled.class_name or group)
+        inventory.not_adam(compiled.class_name or group)
         return
 
-    found = optimizer_config.new_found(group, compiled, default_variant="keras")
-    found.counter = counter
-    found.step = source.count(counter) // compiled.batches_per_step
+    adam = optimizer_config.new_record(group, compiled, default_variant="keras")
+    adam.counter = counter
+    adam.step = source.count(counter) // compiled.batches_per_step
     if is_ours:
-        slot_lists.add_own_clock(source, found, keys)
+        slot_lists.add_own_clock(source, adam, keys)
     if is_ours and not compiled.config:
-        found.assumed.append("variant")
+        adam.assumed.append("variant")
     if not compiled.config:
-        slot_lists.note_unrecorded_decay(found, compiled.class_name)
+        slot_lists.note_unrecorded_decay(adam, compiled.class_name)
     if group.endswith(_INNER) and group.removesuffix(_INNER) in optimizers:
-        _add_loss_scale(found, optimizers[group.removesuffix(_INNER)])
+        _add_loss_scale(adam, optimizers[group.removesuffix(_INNER)])
     if readings:
-        _pair(source, findings, found, readings, compiled, chains, hints)
+        _pair(source, inventory, adam, readings, compiled, chains, hints)
     else:
-        findings.unpaired += keys
-        findings.notes.append(f"The variables of {group!r} are in a layout that tfadam does not know.")
-    findings.add(found, is_named_adam=compiled.rule is Rule.ADAM)
+        inventory.unpaired += keys
+        inventory.notes.append(f"The variables of {group!r} are in an order that tfadam does not know.")
+    inventory.add(adam, is_named_adam=compiled.rule is Rule.ADAM)
 
 
 def _ends_in_our_clock(source: Source, keys: list[str]) -> bool:
@@ -103,11 +103,11 @@ def _ends_in_our_clock(source: Source, keys: list[str]) -> bool:
     return 0 <= beta1_power < 1 and 0 <= beta2_power < 1 and (count_is_known == 1 or beta2_power == count_is_known == 0)
 
 
-def _add_loss_scale(found: Found, wrappers_keys: list[str]) -> None:
-    found.lacks(Topic.LOSS_SCALE)
+def _add_loss_scale(adam: AdamRecord, wrappers_keys: list[str]) -> None:
+    adam.lacks(Topic.LOSS_SCALE)
     if len(wrappers_keys) >= 4:  # the inner optimizer's variables may follow once more
         _counter, _rate, good_steps, scale = wrappers_keys[:4]
-        found.loss_scale = {"scale": scale, "good_steps": good_steps}
+        adam.loss_scale = {"scale": scale, "good_steps": good_steps}
 
 
 def _readings(source: Source, keys: list[str]) -> Iterator[_Reading]:
@@ -139,37 +139,37 @@ def _agrees(reading: _Reading, compiled: Compiled) -> bool:
 
 def _pair(
     source: Source,
-    findings: Findings,
-    found: Found,
+    inventory: Inventory,
+    adam: AdamRecord,
     readings: list[_Reading],
     compiled: Compiled,
     chains: Sequence[Chain],
     hints: Hints,
 ) -> None:
-    def pairing_of(reading: _Reading) -> Pairing:
-        rows = [Row(moments) for moments in reading.moments]
+    def pairing_of(reading: _Reading) -> WeightOrder:
+        rows = [VariableSlots(moments) for moments in reading.moments]
         if hints.trainable is not None and slot_lists.fits_the_hint(source, rows, hints):
-            return Pairing(list(hints.trainable), is_possible=True)
+            return WeightOrder(list(hints.trainable), is_possible=True)
         return weight_order.pairing(source, chains, rows)
 
     possible = [(reading, paired) for reading in readings if (paired := pairing_of(reading)).is_possible]
     most = max((len(reading.moments) for reading, _ in possible), default=0)  # freezing is rarer than training
     possible = [(reading, paired) for reading, paired in possible if len(reading.moments) == most]
-    reading, paired = possible[0] if possible else (readings[0], Pairing(None, is_possible=False))
+    reading, paired = possible[0] if possible else (readings[0], WeightOrder(None, is_possible=False))
     if len(possible) != 1:
         paired = paired._replace(variables=None)
         hints = Hints()  # the order of the weights would not tell which reading is right
 
     if reading.rate:
-        found.settings["learning_rate"] = source.number(reading.rate)
-        found.setting_keys["learning_rate"] = reading.rate
+        adam.settings["learning_rate"] = source.number(reading.rate)
+        adam.setting_keys["learning_rate"] = reading.rate
     rows = _rows(source, reading, compiled)
     if not compiled.config and reading.extra_lists:
-        found.assumed.append("step")  # with accumulators, the counter counts batches
-    weight_order.record(source, findings, found, rows, paired, hints)
+        adam.assumed.append("step")  # with accumulators, the counter counts batches
+    weight_order.record(source, inventory, adam, rows, paired, hints)
 
 
-def _rows(source: Source, reading: _Reading, compiled: Compiled) -> list[Row]:
+def _rows(source: Source, reading: _Reading, compiled: Compiled) -> list[VariableSlots]:
     kinds = ["average", "accumulator"]
     if len(reading.extra_lists) == 1:
         if compiled.config:
@@ -178,6 +178,6 @@ def _rows(source: Source, reading: _Reading, compiled: Compiled) -> list[Row]:
             are_zero = not any(source.tensors[key].load().any() for key in reading.extra_lists[0])
             kinds = ["accumulator" if are_zero else "unidentified"]
     return [
-        Row(moments, **{kind: keys[position] for kind, keys in zip(kinds, reading.extra_lists)})
+        VariableSlots(moments, **{kind: keys[position] for kind, keys in zip(kinds, reading.extra_lists)})
         for position, moments in enumerate(reading.moments)
     ]

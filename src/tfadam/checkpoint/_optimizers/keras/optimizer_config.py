@@ -13,7 +13,7 @@ from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
 from tfadam.checkpoint._optimizers.classes import Rule
-from tfadam.checkpoint._optimizers.inventory import Found, Topic
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Topic
 
 _SETTING_OF_KEY = {"beta_1": "beta1", "beta_2": "beta2"} | {
     key: key for key in ("epsilon", "amsgrad", "lazy", "nesterov", *CLIP_LIMITS)
@@ -109,42 +109,42 @@ def _is_number(value: object) -> bool:
     return isinstance(value, (int, float))
 
 
-def new_found(name: str, compiled: Compiled, default_variant: str, keras_version: str = "") -> Found:
+def new_record(name: str, compiled: Compiled, default_variant: str, keras_version: str = "") -> AdamRecord:
     config = compiled.config
     variant = config.get("variant")
     if not (isinstance(variant, str) and variant in VARIANTS):
         variant = default_variant if not config else "keras-legacy" if compiled.is_legacy else "keras"
-    found = Found(name, {"variant": variant})
-    found.settings |= {setting: config[key] for key, setting in _SETTING_OF_KEY.items() if _is_number(config.get(key))}
-    _add_rate(found, compiled, keras_version)
-    understood = _KNOWN_KEYS | _add_decay(found, compiled)
-    _correct_clipping(found, keras_version)
-    _add_keras_options(found, compiled)
-    add_class(found, compiled.class_name)
+    adam = AdamRecord(name, {"variant": variant})
+    adam.settings |= {setting: config[key] for key, setting in _SETTING_OF_KEY.items() if _is_number(config.get(key))}
+    _add_rate(adam, compiled, keras_version)
+    understood = _KNOWN_KEYS | _add_decay(adam, compiled)
+    _correct_clipping(adam, keras_version)
+    _add_keras_options(adam, compiled)
+    add_class(adam, compiled.class_name)
     for wrapper in compiled.wrappers:
-        add_wrapper(found, wrapper)
+        add_wrapper(adam, wrapper)
     if config and classes.rule_of(compiled.class_name) is Rule.UNKNOWN:
-        found.lacks(Topic.CLASS, f"The run used the class {compiled.class_name!r}, whose rule may differ from Adam's.")
+        adam.lacks(Topic.CLASS, f"The run used the class {compiled.class_name!r}, whose rule may differ from Adam's.")
     if own_options := [f"{key}={value}" for key, value in config.items() if key not in understood]:
-        found.lacks(Topic.OWN_OPTIONS, f"{compiled.class_name!r} has options of its own: {listed(own_options)}.")
-    return found
+        adam.lacks(Topic.OWN_OPTIONS, f"{compiled.class_name!r} has options of its own: {listed(own_options)}.")
+    return adam
 
 
-def add_class(found: Found, class_name: str) -> None:
+def add_class(adam: AdamRecord, class_name: str) -> None:
     if classes.plain(class_name) == "lazyadam":
-        found.settings["lazy"] = True
-        if found.settings.get("amsgrad"):
-            found.lacks(Topic.OWN_OPTIONS, "LazyAdam ignores amsgrad in sparse steps. Pass amsgrad=False for a table.")
+        adam.settings["lazy"] = True
+        if adam.settings.get("amsgrad"):
+            adam.lacks(Topic.OWN_OPTIONS, "LazyAdam ignores amsgrad in sparse steps. Pass amsgrad=False for a table.")
 
 
-def add_wrapper(found: Found, wrapper: str) -> None:
+def add_wrapper(adam: AdamRecord, wrapper: str) -> None:
     if classes.plain(wrapper).startswith("lossscale"):
-        found.lacks(Topic.LOSS_SCALE)
+        adam.lacks(Topic.LOSS_SCALE)
     else:
-        found.lacks(Topic.WRAPPER, f"Adam ran inside the wrapper {wrapper!r}, which tfadam does not reproduce.")
+        adam.lacks(Topic.WRAPPER, f"Adam ran inside the wrapper {wrapper!r}, which tfadam does not reproduce.")
 
 
-def _add_rate(found: Found, compiled: Compiled, keras_version: str) -> None:
+def _add_rate(adam: AdamRecord, compiled: Compiled, keras_version: str) -> None:
     config = compiled.config
     stored = config.get("learning_rate", config.get("lr"))
     if stored is None:
@@ -152,14 +152,14 @@ def _add_rate(found: Found, compiled: Compiled, keras_version: str) -> None:
     rate = _number_or_schedule(stored)
     if rate is None:
         name = _json.as_object(stored).get("class_name")
-        found.lacks(Topic.RATE, f"The learning rate came from the custom schedule {name!r}, whose code is not stored.")
+        adam.lacks(Topic.RATE, f"The learning rate came from the custom schedule {name!r}, whose code is not stored.")
         return
     decay = config.get("decay")
     if compiled.is_legacy and _is_number(decay) and decay:
         rate = _schedules.LegacyDecay(rate, decay, by_reciprocal=_is_standalone_keras(keras_version))
     if _is_adam_warmup(compiled) and isinstance(rate, float):
         rate = _schedules.LinearWarmup(rate, config["warmup_steps"], config["decay_steps"], config["min_lr"])
-    found.settings["learning_rate"] = rate
+    adam.settings["learning_rate"] = rate
 
 
 def _number_or_schedule(stored: object) -> float | StoredSchedule | None:
@@ -201,10 +201,10 @@ def _is_adam_warmup(compiled: Compiled) -> bool:
     return is_named and all(_is_number(compiled.config.get(key)) for key in numbers)
 
 
-def _add_decay(found: Found, compiled: Compiled) -> set[str]:
+def _add_decay(adam: AdamRecord, compiled: Compiled) -> set[str]:
     """Returns the keys that it has understood. Among legacy classes, `weight_decay` means what each author chose."""
     config = compiled.config
-    settings = found.settings
+    settings = adam.settings
     if _is_adam_warmup(compiled) and "learning_rate" in settings:
         if config["weight_decay"]:
             settings["weight_decay"] = _schedules.DecayByStepSize(
@@ -212,10 +212,10 @@ def _add_decay(found: Found, compiled: Compiled) -> set[str]:
             )
         if config["weight_decay"] and config.get("weight_decay_pattern") is not None:
             sentence = f"Only variables whose names contain one of {config['weight_decay_pattern']} decayed."
-            found.lacks(Topic.DECAY_EXCLUSIONS, sentence)
+            adam.lacks(Topic.DECAY_EXCLUSIONS, sentence)
         return _WARMUP_KEYS
     if classes.plain(compiled.class_name) == "adamweightdecay":
-        _add_decay_of_transformers(found, config)
+        _add_decay_of_transformers(adam, config)
         return {"weight_decay_rate"}
     is_addons = compiled.is_legacy and classes.plain(compiled.class_name) == "adamw"
     if compiled.is_legacy and not is_addons:
@@ -223,39 +223,39 @@ def _add_decay(found: Found, compiled: Compiled) -> set[str]:
     if config.get("weight_decay"):
         decay = _number_or_schedule(config["weight_decay"])
         if decay is None:
-            found.lacks(Topic.DECAY, "The weight decay came from a custom schedule, whose code is not stored.")
+            adam.lacks(Topic.DECAY, "The weight decay came from a custom schedule, whose code is not stored.")
         else:
             settings["weight_decay"] = decay
         if not is_addons:
-            found.lacks(Topic.DECAY_EXCLUSIONS)
+            adam.lacks(Topic.DECAY_EXCLUSIONS)
     return {"weight_decay", "exclude_from_weight_decay"}
 
 
-def _add_decay_of_transformers(found: Found, config: _json.Object) -> None:
+def _add_decay_of_transformers(adam: AdamRecord, config: _json.Object) -> None:
     """AdamWeightDecay is a legacy class, but its decay is that of Keras's AdamW: first, and scaled by the rate."""
-    found.settings["variant"] = "keras"
+    adam.settings["variant"] = "keras"
     usual = 'create_optimizer excludes ["LayerNorm", "layer_norm", "bias"].'
     if not _is_number(config.get("weight_decay_rate")):
-        found.lacks(Topic.DECAY, "The run used AdamWeightDecay, but its weight_decay_rate is not stored.")
+        adam.lacks(Topic.DECAY, "The run used AdamWeightDecay, but its weight_decay_rate is not stored.")
     else:
-        found.settings["weight_decay"] = config["weight_decay_rate"]
+        adam.settings["weight_decay"] = config["weight_decay_rate"]
         if not _is_from_transformers(config.get("learning_rate")) and config.keys().isdisjoint(CLIP_LIMITS):
-            found.lacks(
+            adam.lacks(
                 Topic.CLIPPING, "The Model Garden's AdamWeightDecay has a global_clipnorm of 1, and does not store it."
             )
-    found.lacks(Topic.DECAY_EXCLUSIONS, f"AdamWeightDecay does not store which variables did not decay. {usual}")
+    adam.lacks(Topic.DECAY_EXCLUSIONS, f"AdamWeightDecay does not store which variables did not decay. {usual}")
 
 
-def add_decay_exclusions(found: Found, compiled: Compiled, names: dict[str, str]) -> None:
+def add_decay_exclusions(adam: AdamRecord, compiled: Compiled, names: dict[str, str]) -> None:
     """TensorFlow Addons stores its patterns. `names` has the name in TensorFlow of each key."""
     patterns = [_json.as_text(pattern) for pattern in _json.as_list(compiled.config.get("exclude_from_weight_decay"))]
-    if not patterns or "weight_decay" not in found.settings:
+    if not patterns or "weight_decay" not in adam.settings:
         return
-    if all(re.fullmatch(r"[\w/]+", pattern) for pattern in patterns) and all(key in names for key in found.slots):
-        excluded = [key for key in found.slots if any(pattern in names[key] for pattern in patterns)]
-        found.settings["exclude_from_weight_decay"] = excluded
+    if all(re.fullmatch(r"[\w/]+", pattern) for pattern in patterns) and all(key in names for key in adam.slots):
+        excluded = [key for key in adam.slots if any(pattern in names[key] for pattern in patterns)]
+        adam.settings["exclude_from_weight_decay"] = excluded
     else:  # a regular expression from a file is not run
-        found.lacks(Topic.DECAY_EXCLUSIONS, f"Variables whose names match {listed(patterns)} did not decay.")
+        adam.lacks(Topic.DECAY_EXCLUSIONS, f"Variables whose names match {listed(patterns)} did not decay.")
 
 
 def version_numbers(keras_version: str) -> list[int]:
@@ -267,8 +267,8 @@ def _is_standalone_keras(keras_version: str) -> bool:
     return bool(keras_version) and version_numbers(keras_version) < [2, 4] and not keras_version.endswith("-tf")
 
 
-def _correct_clipping(found: Found, keras_version: str) -> None:
-    settings = found.settings
+def _correct_clipping(adam: AdamRecord, keras_version: str) -> None:
+    settings = adam.settings
     for limit in CLIP_LIMITS:
         if limit in settings and settings[limit] <= 0:  # which meant no clipping
             del settings[limit]
@@ -279,22 +279,22 @@ def _correct_clipping(found: Found, keras_version: str) -> None:
     if _is_standalone_keras(keras_version) and "clipnorm" in settings:
         settings["global_clipnorm"] = settings.pop("clipnorm")
     if keras_version == "2.2.4-tf":
-        found.lacks(
+        adam.lacks(
             Topic.CLIPPING,
             f"The run set {' and '.join(limits)}, but `fit` in TensorFlow 2.0 and 2.1 ignored clipping, and "
             "TensorFlow 1.13 to 2.1 all write this version of the file.",
         )
     elif len(limits) > 1 and version < [2, 5]:  # both TensorFlow 2.3 and 2.4 call their Keras 2.4.0
-        found.lacks(
+        adam.lacks(
             Topic.GRADIENTS,
             "Keras and TensorFlow up to 2.3 clipped the norm before the value; tfadam clips the value first.",
         )
 
 
-def _add_keras_options(found: Found, compiled: Compiled) -> None:
-    found.keras_options = {key: compiled.config[key] for key in _KERAS_OPTIONS if _is_number(compiled.config.get(key))}
-    found.loss_scale_options = dict(compiled.loss_scale_options)
+def _add_keras_options(adam: AdamRecord, compiled: Compiled) -> None:
+    adam.keras_options = {key: compiled.config[key] for key in _KERAS_OPTIONS if _is_number(compiled.config.get(key))}
+    adam.loss_scale_options = dict(compiled.loss_scale_options)
     if compiled.config.get("use_ema"):
-        found.lacks(Topic.AVERAGES)
+        adam.lacks(Topic.AVERAGES)
     if compiled.batches_per_step > 1:
-        found.lacks(Topic.ACCUMULATION)
+        adam.lacks(Topic.ACCUMULATION)

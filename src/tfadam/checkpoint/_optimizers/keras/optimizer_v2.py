@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
 from tfadam.checkpoint._optimizers.classes import Rule
-from tfadam.checkpoint._optimizers.inventory import Findings, Found, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Inventory, SlotKeys, Topic
 from tfadam.checkpoint._optimizers.keras import optimizer_config
 from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
 
@@ -20,14 +20,14 @@ _SETTING_OF_VARIABLE = {
 
 def adam(
     source: Source,
-    findings: Findings,
+    inventory: Inventory,
     name: str,
     class_name: str,
     scalars: Mapping[str, str],
     slots: Mapping[str, Mapping[str, str]],
     compiled: Compiled | None = None,
-) -> Found | None:
-    """Add the optimizer to the findings, and return it if it is Adam.
+) -> AdamRecord | None:
+    """Add the optimizer to the inventory, and return it if it is Adam.
 
     `scalars` has the keys of its own variables by name, and `slots` those of each variable's slots. `compiled`
     is its configuration, if a SavedModel has one.
@@ -41,7 +41,7 @@ def adam(
         or "beta_2" not in scalars
         or not (rule is Rule.ADAM or has_only_adams_variables)
     ):
-        findings.not_adam(class_name or name)
+        inventory.not_adam(class_name or name)
         return None
 
     config = {variable: source.number(key) for variable, key in scalars.items() if variable != "iter"}
@@ -51,18 +51,18 @@ def adam(
         described = compiled._replace(config=compiled.config | config)
     else:
         described = Compiled(class_name if rule is Rule.ADAM else "Adam", config)
-    found = optimizer_config.new_found(name, described, "keras-legacy", source.keras_version)
-    found.setting_keys = {setting: scalars[own] for own, setting in _SETTING_OF_VARIABLE.items() if own in scalars}
-    found.slots = {variable: SlotKeys(kinds["m"], kinds["v"], kinds.get("vhat")) for variable, kinds in slots.items()}
+    adam = optimizer_config.new_record(name, described, "keras-legacy", source.keras_version)
+    adam.setting_keys = {setting: scalars[own] for own, setting in _SETTING_OF_VARIABLE.items() if own in scalars}
+    adam.slots = {variable: SlotKeys(kinds["m"], kinds["v"], kinds.get("vhat")) for variable, kinds in slots.items()}
     if "iter" in scalars:
-        found.counter = scalars["iter"]
-        found.step = source.count(found.counter)
-    if "learning_rate" not in found.settings:
-        found.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
-    is_noted = Topic.DECAY_EXCLUSIONS in found.unsupported
-    if "weight_decay" in found.settings and not is_noted and "exclude_from_weight_decay" not in described.config:
-        found.lacks(Topic.DECAY_EXCLUSIONS)
+        adam.counter = scalars["iter"]
+        adam.step = source.count(adam.counter)
+    if "learning_rate" not in adam.settings:
+        adam.lacks(Topic.RATE, "The learning rate came from a schedule or a function, which is not stored.")
+    is_noted = Topic.DECAY_EXCLUSIONS in adam.unsupported
+    if "weight_decay" in adam.settings and not is_noted and "exclude_from_weight_decay" not in described.config:
+        adam.lacks(Topic.DECAY_EXCLUSIONS)
     elif classes.plain(class_name) == "adamw" and "weight_decay" not in described.config:
-        found.lacks(Topic.DECAY, "The weight decay came from a schedule or a function, which is not stored.")
-    findings.add(found, is_named_adam=rule is Rule.ADAM)
-    return found
+        adam.lacks(Topic.DECAY, "The weight decay came from a schedule or a function, which is not stored.")
+    inventory.add(adam, is_named_adam=rule is Rule.ADAM)
+    return adam

@@ -1,11 +1,12 @@
 """The regularizers and constraints in a Keras model's configuration."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 
 from tfadam.checkpoint import _json
-from tfadam.checkpoint._optimizers.inventory import Constraint, Findings, Penalty
-from tfadam.checkpoint._optimizers.keras import layer_groups
+from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._optimizers.inventory import Constraint, Inventory, Penalty
 
 _ROLE_OF_ARGUMENT = {
     "W": "kernel", "b": "bias", "U": "recurrent_kernel", "recurrent": "recurrent_kernel",
@@ -15,25 +16,27 @@ _SUMS_OF_POWERS = ("L1", "L2", "L1L2", "L1L2Regularizer", "WeightRegularizer")
 _SHORTHANDS = {"l1": {"l1": 0.01}, "l2": {"l2": 0.01}}
 
 
-def add(model: _json.Object, findings: Findings, around: tuple[str, ...] = ()) -> None:
-    for layer in layer_groups.inner_layers(model):
-        config = _json.as_object(layer.get("config"))
-        name = (*around, _json.as_text(layer.get("name") or config.get("name")))
-        if layer["class_name"] == "AddLoss":
-            findings.penalties.append(Penalty(name, "activity", description="a term from add_loss"))
-        if layer["class_name"] == "ActivityRegularization":
-            findings.penalties.append(penalty(name, "activity", {"class_name": "L1L2", "config": config}))
-        for role, kind, serialized in _arguments(config):
+def find(source: Source) -> Inventory:
+    """Returns the regularizers and constraints of every layer that the file describes."""
+    model = source.keras_model
+    if not source.config:  # a SavedModel of a subclassed model has no graph of layers, but still describes each
+        model = dataclasses.replace(model, layers=tuple(source.keras_nodes.values()))
+    penalties = []
+    constraints = []
+    for name, layer in model.walk():
+        if layer.class_name == "AddLoss":
+            penalties.append(Penalty(name, "activity", description="a term from add_loss"))
+        if layer.class_name == "ActivityRegularization":
+            penalties.append(penalty(name, "activity", {"class_name": "L1L2", "config": layer.config}))
+        for role, kind, serialized in _arguments(layer.config):
             if kind == "constraint":
-                findings.constraints.append(Constraint(name, role, as_call(serialized)))
+                constraints.append(Constraint(name, role, as_call(serialized)))
             else:
-                findings.penalties.append(penalty(name, role, serialized))
-        add(layer, findings, name)
-    if not around:
-        findings.penalties = [
-            each for each in dict.fromkeys(findings.penalties) if each.l1 or each.l2 or each.description
-        ]
-        findings.constraints = list(dict.fromkeys(findings.constraints))
+                penalties.append(penalty(name, role, serialized))
+    return Inventory(
+        penalties=[each for each in dict.fromkeys(penalties) if each.l1 or each.l2 or each.description],
+        constraints=list(dict.fromkeys(constraints)),
+    )
 
 
 def _arguments(config: _json.Object) -> Iterator[tuple[str, str, object]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
-from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory, SlotKeys, Topic
 
 OWN_CLOCK_LENGTH = 3
 _KINDS = {
@@ -23,7 +23,7 @@ _SLOT_NAMES = [
 ]
 
 
-class Row(NamedTuple):
+class VariableSlots(NamedTuple):
     """All that an optimizer keeps for one variable."""
 
     moments: SlotKeys
@@ -33,12 +33,12 @@ class Row(NamedTuple):
     variable_name: str = ""
 
 
-def named_rows(names: Mapping[str, str]) -> list[Row]:
+def named_rows(names: Mapping[str, str]) -> list[VariableSlots]:
     """`names` has the name that Keras gave each key, in the optimizer's order."""
     return max((_rows_matching(pattern, names) for pattern in _SLOT_NAMES), key=len)
 
 
-def _rows_matching(pattern: re.Pattern[str], names: Mapping[str, str]) -> list[Row]:
+def _rows_matching(pattern: re.Pattern[str], names: Mapping[str, str]) -> list[VariableSlots]:
     columns: dict[str, list[str]] = defaultdict(list)
     variable_names = []
     for key, name in names.items():
@@ -55,7 +55,7 @@ def _rows_matching(pattern: re.Pattern[str], names: Mapping[str, str]) -> list[R
         return columns[kind][position] if len(columns[kind]) == count else None
 
     return [
-        Row(
+        VariableSlots(
             SlotKeys(m, v, cell("vhat", position)),
             cell("average", position),
             cell("accumulator", position),
@@ -66,7 +66,10 @@ def _rows_matching(pattern: re.Pattern[str], names: Mapping[str, str]) -> list[R
 
 
 def variables_by_name(
-    source: Source, rows: Sequence[Row], weight_names: Mapping[str, str], in_optimizers_order: Sequence[str] = ()
+    source: Source,
+    rows: Sequence[VariableSlots],
+    weight_names: Mapping[str, str],
+    in_optimizers_order: Sequence[str] = (),
 ) -> list[str | None]:
     """The key of each row's variable. `in_optimizers_order` settles a name that several variables have."""
     keys_by_name = defaultdict(list)
@@ -89,69 +92,72 @@ def variables_by_name(
     return variables
 
 
-def fits_the_hint(source: Source, rows: Sequence[Row], hints: Hints) -> bool:
+def fits_the_hint(source: Source, rows: Sequence[VariableSlots], hints: Hints) -> bool:
     if hints.trainable is None:
         return False
     return source.shapes(hints.trainable) == source.shapes([row.moments.m for row in rows])
 
 
 def record(
-    source: Source, findings: Findings, found: Found, rows: Sequence[Row], variables: Sequence[str | None], hints: Hints
+    source: Source,
+    inventory: Inventory,
+    adam: AdamRecord,
+    rows: Sequence[VariableSlots],
+    variables: Sequence[str | None],
+    hints: Hints,
 ) -> None:
     """The caller's `trainable` replaces the variables that the file suggests, if its shapes fit."""
     if hints.trainable is not None and fits_the_hint(source, rows, hints):
         variables = hints.trainable
     elif hints.trainable is not None:
-        findings.notes.append(f"trainable does not have the shapes of the moments of {found.name!r}.")
-    found.settings["amsgrad"] = any(row.moments.vhat for row in rows) or found.settings.get("amsgrad", False)
+        inventory.notes.append(f"trainable does not have the shapes of the moments of {adam.name!r}.")
+    adam.settings["amsgrad"] = any(row.moments.vhat for row in rows) or adam.settings.get("amsgrad", False)
 
     lost = 0
     for variable, row in zip(variables, rows):
         if variable is None:
-            findings.unpaired += row.moments.all()
+            inventory.unpaired += row.moments.all()
             lost += 1
             continue
-        found.slots[variable] = row.moments
+        adam.slots[variable] = row.moments
         if row.average:
-            findings.averages[variable] = row.average
+            inventory.averages[variable] = row.average
         if row.accumulator:
-            found.accumulators[variable] = row.accumulator
+            adam.accumulators[variable] = row.accumulator
         if row.unidentified:
-            found.unidentified[variable] = row.unidentified
+            adam.unidentified[variable] = row.unidentified
     if any(row.unidentified for row in rows):
-        found.lacks(
+        adam.lacks(
             Topic.AVERAGES,
             "The run either kept moving averages (EMA) of its weights, or accumulated the gradients of several batches "
             "for each step. The file does not tell which.",
         )
     if any(row.average for row in rows):
-        found.lacks(Topic.AVERAGES)
+        adam.lacks(Topic.AVERAGES)
     if any(row.accumulator for row in rows):
-        found.lacks(Topic.ACCUMULATION)
-    if lost and Topic.PAIRING not in found.unsupported:
-        note_ambiguity(
-            findings, found, f"the file cannot tell which weights {lost} moments of {found.name!r} belong to"
-        )
+        adam.lacks(Topic.ACCUMULATION)
+    if lost and Topic.PAIRING not in adam.unsupported:
+        note_ambiguity(inventory, adam, f"the file cannot tell which weights {lost} moments of {adam.name!r} belong to")
 
 
-def note_ambiguity(findings: Findings, found: Found, cause: str) -> None:
+def note_ambiguity(inventory: Inventory, adam: AdamRecord, cause: str) -> None:
     sentence = (
         f"The pairing is ambiguous: {cause}. Give the weights' keys in the model's order as trainable (--trainable)."
     )
-    findings.notes.append(sentence)
-    found.lacks(Topic.PAIRING, sentence)
+    inventory.notes.append(sentence)
+    adam.lacks(Topic.PAIRING, sentence)
 
 
-def add_own_clock(source: Source, found: Found, keys: Sequence[str]) -> None:
+def add_own_clock(source: Source, adam: AdamRecord, keys: Sequence[str]) -> None:
     """`tfadam.keras.Adam` ends its variables with both powers, and whether its counter is the count."""
     if len(keys) < OWN_CLOCK_LENGTH:
         return
-    *found.powers, count_is_known = keys[-OWN_CLOCK_LENGTH:]
+    *adam.powers, count_is_known = keys[-OWN_CLOCK_LENGTH:]
     if not source.number(count_is_known):
-        found.step = None
+        adam.step = None
 
 
-def note_unrecorded_decay(found: Found, class_name: str) -> None:
+def note_unrecorded_decay(adam: AdamRecord, class_name: str) -> None:
     """For the files that name the class and keep no configuration."""
-    if classes.plain(class_name) == "adamw" and "weight_decay" not in found.settings:
-        found.lacks(Topic.DECAY, "The run used AdamW, but its weight decay is not stored.")
+    if classes.plain(class_name) == "adamw" and "weight_decay" not in adam.settings:
+        adam.lacks(Topic.DECAY, "The run used AdamW, but its weight decay is not stored.")

@@ -13,23 +13,23 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._optimizers.inventory import Findings, Found, Hints
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory
 from tfadam.checkpoint._optimizers.keras import slot_lists
-from tfadam.checkpoint._optimizers.keras.slot_lists import Row
+from tfadam.checkpoint._optimizers.keras.slot_lists import VariableSlots
 
 _MOST_VISITS = 200_000
 
 
-class Layer(NamedTuple):
+class LayerWeights(NamedTuple):
     keys: list[str]  # of the weights that can be trained
     is_flagged_frozen: bool = False
     stage: int | None = None  # layers of an earlier stage come first, whatever their chain
 
 
-Chain: TypeAlias = list[Layer]
+Chain: TypeAlias = list[LayerWeights]
 
 
-class Pairing(NamedTuple):
+class WeightOrder(NamedTuple):
     variables: list[str] | None  # None if it is ambiguous, or impossible
     is_possible: bool
     doubt: str = ""  # why the variables may be wrong, or why there are none
@@ -39,16 +39,16 @@ class _SearchTooLongError(Exception):
     pass
 
 
-def pairing(source: Source, chains: Sequence[Chain], rows: Sequence[Row]) -> Pairing:
+def pairing(source: Source, chains: Sequence[Chain], rows: Sequence[VariableSlots]) -> WeightOrder:
     try:
         return _pairing(source, chains, rows)
     except _SearchTooLongError:
-        return Pairing(
+        return WeightOrder(
             None, is_possible=True, doubt=f"the search for their order was stopped after {_MOST_VISITS:,} tries"
         )
 
 
-def _pairing(source: Source, chains: Sequence[Chain], rows: Sequence[Row]) -> Pairing:
+def _pairing(source: Source, chains: Sequence[Chain], rows: Sequence[VariableSlots]) -> WeightOrder:
     wanted = source.shapes([row.moments.m for row in rows])
 
     def has_the_shape(key: str, position: int) -> bool:
@@ -67,28 +67,33 @@ def _pairing(source: Source, chains: Sequence[Chain], rows: Sequence[Row]) -> Pa
     unfrozen = [[layer for layer in chain if not layer.is_flagged_frozen] for chain in chains]
     by_flags = _orders(unfrozen, len(rows), has_the_shape)
     if unfrozen == list(chains) or len(by_flags) > 1:
-        return Pairing(by_flags[0] if len(by_flags) == 1 else None, is_possible=bool(by_flags))
+        return WeightOrder(by_flags[0] if len(by_flags) == 1 else None, is_possible=bool(by_flags))
 
     # The flags are those at the time of saving, but the moments follow those at the time of `compile`.
     whatever_the_flags = _orders(chains, len(rows), has_the_shape)
     if len(whatever_the_flags) == 1:
-        return Pairing(whatever_the_flags[0], is_possible=True)
+        return WeightOrder(whatever_the_flags[0], is_possible=True)
     if not by_flags or not all(may_own(key, position) for position, key in enumerate(by_flags[0])):
-        return Pairing(None, is_possible=bool(by_flags or whatever_the_flags))
+        return WeightOrder(None, is_possible=bool(by_flags or whatever_the_flags))
     if _orders(chains, len(rows), may_own) == by_flags:
-        return Pairing(by_flags[0], is_possible=True)
+        return WeightOrder(by_flags[0], is_possible=True)
     doubt = "it follows the layers' trainable flags, and is wrong if those changed after compile"
-    return Pairing(by_flags[0], is_possible=True, doubt=doubt)
+    return WeightOrder(by_flags[0], is_possible=True, doubt=doubt)
 
 
 def record(
-    source: Source, findings: Findings, found: Found, rows: Sequence[Row], paired: Pairing, hints: Hints
+    source: Source,
+    inventory: Inventory,
+    adam: AdamRecord,
+    rows: Sequence[VariableSlots],
+    paired: WeightOrder,
+    hints: Hints,
 ) -> None:
     if paired.doubt and not slot_lists.fits_the_hint(source, rows, hints):
         if paired.variables:
-            found.assumed.append("pairing")
-        slot_lists.note_ambiguity(findings, found, paired.doubt)
-    slot_lists.record(source, findings, found, rows, paired.variables or [None] * len(rows), hints)
+            adam.assumed.append("pairing")
+        slot_lists.note_ambiguity(inventory, adam, paired.doubt)
+    slot_lists.record(source, inventory, adam, rows, paired.variables or [None] * len(rows), hints)
 
 
 class _Partial(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tfadam._state import Array
-from tfadam.checkpoint._formats.graph_def import GraphDef, Node, Output
+from tfadam.checkpoint._formats.graph_def import GraphDef, NodeDef, Output
 
 _DEEPEST = 60
 
@@ -51,7 +51,7 @@ class Evaluator:
                 raise UnknownError from None
         return self._values[tensor]
 
-    def _compute(self, node: Node, depth: int) -> Array:
+    def _compute(self, node: NodeDef, depth: int) -> Array:
         if (constant := node.constant()) is not None:
             return _without_its_shape(constant)
         if node.op in _PASSING:

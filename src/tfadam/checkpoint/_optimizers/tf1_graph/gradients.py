@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._state import Array
-from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Node, Output
+from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
 from tfadam.checkpoint._optimizers.inventory import Penalty
 from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
-from tfadam.checkpoint._optimizers.tf1_graph.updates import Update
+from tfadam.checkpoint._optimizers.tf1_graph.updates import AdamUpdate
 
 _SCOPE_OF_A_GRADIENT = re.compile(r"(?P<path>.*)_grad(_\d+)?/")
 _TAPE_SCOPE = re.compile(r"(^|/)gradient_tape/")
@@ -38,15 +38,15 @@ class Backpropagation:
         cuts = (cut for cut in range(1, min(len(parts), 16)) if "/".join(parts[cut:]) in self._graph.nodes)
         return next(("/".join(parts[:cut]) + "/" for cut in cuts), None)
 
-    def holds(self, node: Node) -> bool:
+    def holds(self, node: NodeDef) -> bool:
         if node.op == "AddN":  # a tape adds up its terms outside its scope
             return self._is_in_scope(node) or all(self._is_in_scope(self._graph.maker(each)) for each in node.inputs)
         return self._is_in_scope(node)
 
-    def _is_in_scope(self, node: Node) -> bool:
+    def _is_in_scope(self, node: NodeDef) -> bool:
         return node.name.startswith(self._scopes) or bool(_TAPE_SCOPE.search(node.name))
 
-    def raw_gradient(self, update: Update) -> Output | None:
+    def raw_gradient(self, update: AdamUpdate) -> Output | None:
         """Returns the result of backpropagation that is nearest to the update."""
         gradient = update.tensors["gradient"]
         node = self._graph.maker(gradient)
@@ -56,7 +56,7 @@ class Backpropagation:
         return next((each for each in nearest if self.holds(self._graph.nodes[each.node])), None)
 
     def clipping(
-        self, updates: Sequence[Update], ranks: Sequence[int], known: Mapping[Output, Array]
+        self, updates: Sequence[AdamUpdate], ranks: Sequence[int], known: Mapping[Output, Array]
     ) -> dict[str, float] | None:
         """Returns the clipping as a setting, or nothing if the gradients arrive unchanged. None if it is neither.
 
@@ -86,7 +86,7 @@ class Backpropagation:
             return None
         return {} if _agree(before, after) and _agree(*before_and_after(_TINY)) else None
 
-    def penalties(self, update: Update) -> Iterator[Penalty]:
+    def penalties(self, update: AdamUpdate) -> Iterator[Penalty]:
         """Yields one for each term of the gradient that depends on the weights and not on the data."""
         raw = self.raw_gradient(update)
         terms = self._terms(raw) if raw else []
@@ -108,7 +108,7 @@ class Backpropagation:
                 terms.append(tensor)
         return terms
 
-    def _is_of_a_penalty(self, term: Output, variable: Node) -> bool:
+    def _is_of_a_penalty(self, term: Output, variable: NodeDef) -> bool:
         if term.node not in self._from_data:
             return term.node in self._from_weights
         # Its factor may be fed, in a placeholder that looks like data.
@@ -131,7 +131,7 @@ class Backpropagation:
 
     @functools.cached_property
     def _from_data(self) -> set[str]:
-        def is_data(node: Node) -> bool:
+        def is_data(node: NodeDef) -> bool:
             if (constant := node.constant()) is not None:
                 is_shape = constant.dtype == np.int32 and constant.ndim == 1
                 return constant.size > 1 and any(constant.strides) and not is_shape
@@ -141,7 +141,7 @@ class Backpropagation:
 
         return self._graph.computed_from(is_data)
 
-    def _penalty(self, term: Output, variable: Node) -> Penalty:
+    def _penalty(self, term: Output, variable: NodeDef) -> Penalty:
         """The gradient of the usual penalties is `l1 * sign(w) + 2 * l2 * w`."""
         weights = np.array([1.0, 2.0, -5.0])
         try:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfadam._state import Array
-from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Node, Output
+from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._optimizers.inventory import Constraint, Findings, Found, Topic
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Constraint, Inventory, Topic
 from tfadam.checkpoint._optimizers.tf1_graph import updates
 from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
 from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
-from tfadam.checkpoint._optimizers.tf1_graph.updates import Decay, Update
+from tfadam.checkpoint._optimizers.tf1_graph.updates import AdamUpdate, DecayShare
 
 _OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply(?P<rule>\w+)")
 _WRITING_OP = re.compile(r"Assign\w*|(Resource)?(Scatter\w+|StridedSliceAssign|(Sparse)?Apply\w+)")
@@ -27,7 +27,7 @@ class TrainingGraph:
         self._writers = self._writers_by_variable()
         self.slots: set[str] = set()  # what any optimizer's op takes after its variable
         self.owners: dict[str, str] = {}  # from the key of each m to that of its beta1_power
-        self._updates: dict[str, list[Update]] = defaultdict(list)  # by the key of m
+        self._updates: dict[str, list[AdamUpdate]] = defaultdict(list)  # by the key of m
 
         every_writer = [writer for writers in self._writers.values() for writer in writers]
         self._positions = {name: number for number, name in enumerate(graph.nodes)}
@@ -44,7 +44,7 @@ class TrainingGraph:
         trained = {update.variable.key for own in self._updates.values() for update in own}
         self._backpropagation = Backpropagation(graph, trained)
 
-    def _writers_by_variable(self) -> dict[str, list[Node]]:
+    def _writers_by_variable(self) -> dict[str, list[NodeDef]]:
         """Leaves out those that initialize, restore or load a variable, which do not run at each step."""
         graph = self._graph
         from_variables = graph.computed_from(lambda node: node.op in VARIABLE_OPS)
@@ -59,55 +59,55 @@ class TrainingGraph:
                 writers[variable.key].append(node)
         return writers
 
-    def add_to(self, findings: Findings) -> None:
-        """Completes findings whose moments have found their variables."""
-        for found in findings.optimizers:
-            own = [update for variable, keys in found.slots.items() for update in self._updates_of(variable, keys.m)]
-            if found.powers:
-                self._add_settings(found, own)
+    def add_to(self, inventory: Inventory) -> None:
+        """Completes inventory whose moments have found their variables."""
+        for adam in inventory.optimizers:
+            own = [update for variable, keys in adam.slots.items() for update in self._updates_of(variable, keys.m)]
+            if adam.powers:
+                self._add_settings(adam, own)
             if own:
-                self._add_gradients(found, own)
+                self._add_gradients(adam, own)
                 penalties = [each for update in own for each in self._backpropagation.penalties(update)]
                 is_partitioned = any(update.variable.name != update.variable.key for update in own)
-                findings.penalties += list(dict.fromkeys(penalties)) if is_partitioned else penalties
-            self._add_other_writers(findings, found, own)
-        self._add_other_optimizers(findings)
+                inventory.penalties += list(dict.fromkeys(penalties)) if is_partitioned else penalties
+            self._add_other_writers(inventory, adam, own)
+        self._add_other_optimizers(inventory)
 
-    def _updates_of(self, variable: str, m: str) -> list[Update]:
+    def _updates_of(self, variable: str, m: str) -> list[AdamUpdate]:
         """Under a scope, the slots of a partitioned variable have other names in the graph than in the checkpoint."""
         if m in self._updates or not self._source.tensors[variable].part_rows:
             return self._updates.get(m, [])
         return [update for own in self._updates.values() for update in own if update.variable.key == variable]
 
-    def _add_settings(self, found: Found, own: Sequence[Update]) -> None:
-        for beta, key in zip(("beta1", "beta2"), found.powers):  # a power starts at its beta
+    def _add_settings(self, adam: AdamRecord, own: Sequence[AdamUpdate]) -> None:
+        for beta, key in zip(("beta1", "beta2"), adam.powers):  # a power starts at its beta
             for name in (f"{key}/initial_value", f"{key}/Initializer/initial_value"):
                 if name in self._graph.nodes and (value := self._value(Output(name))) is not None:
-                    found.settings[beta] = value
+                    adam.settings[beta] = value
         if not own:
             return
         for setting in _SETTINGS:
-            self._add_setting(found, setting, {update.tensors[setting] for update in own})
+            self._add_setting(adam, setting, {update.tensors[setting] for update in own})
         for option in ("nesterov", "lazy"):
             if any(getattr(update, option) for update in own):
-                found.settings[option] = True
-        if (calls := len(self._writers[found.powers[0]])) > 1:
-            found.lacks(
+                adam.settings[option] = True
+        if (calls := len(self._writers[adam.powers[0]])) > 1:
+            adam.lacks(
                 Topic.REPEATED,
                 f"The graph calls minimize or apply_gradients {calls} times on one Adam, and each call advances its "
                 "clock. tfadam advances it once a step.",
             )
 
-    def _add_setting(self, found: Found, setting: str, tensors: set[Output]) -> None:
+    def _add_setting(self, adam: AdamRecord, setting: str, tensors: set[Output]) -> None:
         values = set(map(self._value, tensors))
         name = min(tensors).node
         if len(values) == 1 and None not in values:
-            (found.settings[setting],) = values
+            (adam.settings[setting],) = values
             if name in self._source.tensors:
-                found.setting_keys[setting] = name
+                adam.setting_keys[setting] = name
         else:
             topic = {"learning_rate": Topic.RATE, "weight_decay": Topic.DECAY}.get(setting, Topic.SETTING)
-            found.lacks(topic, f"The graph computes {setting} in {name!r}, or is fed it, so it is not stored.")
+            adam.lacks(topic, f"The graph computes {setting} in {name!r}, or is fed it, so it is not stored.")
 
     def _value(self, tensor: Output) -> float | None:
         """Returns the value of a stored scalar variable, or of what is computed from constants alone."""
@@ -120,69 +120,69 @@ class TrainingGraph:
             return None
         return float(value.item()) if value.size == 1 else None
 
-    def _add_gradients(self, found: Found, own: Sequence[Update]) -> None:
-        found.sparse_variables = list(dict.fromkeys(update.variable.key for update in own if update.is_sparse))
+    def _add_gradients(self, adam: AdamRecord, own: Sequence[AdamUpdate]) -> None:
+        adam.sparse_variables = list(dict.fromkeys(update.variable.key for update in own if update.is_sparse))
         ranks = [len(self._source.tensors[update.variable.key].shape) for update in own]
         # A loss scale cancels: the loss is multiplied by it, and then the gradients are divided.
-        known: dict[Output, Array] = {Output(key): np.array(1.0) for key in found.loss_scale.values()}
+        known: dict[Output, Array] = {Output(key): np.array(1.0) for key in adam.loss_scale.values()}
         clipping = self._backpropagation.clipping(own, ranks, known)
         if clipping is not None:
-            found.settings |= clipping
+            adam.settings |= clipping
             return
         last_nodes = [self._graph.maker(update.tensors["gradient"]) for update in own]
         last = next((node for node in last_nodes if not self._backpropagation.holds(node)), last_nodes[0])
         if last.op == "Placeholder":
-            found.lacks(Topic.GRADIENTS, f"The gradients were fed to Adam in {last.name!r}, and may have been changed.")
-        found.lacks(
+            adam.lacks(Topic.GRADIENTS, f"The gradients were fed to Adam in {last.name!r}, and may have been changed.")
+        adam.lacks(
             Topic.GRADIENTS,
             f"The graph changes the gradients on their way to Adam, last in {last.name!r} ({last.op}), and not by "
             "one of the three standard clips.",
         )
 
-    def _add_other_writers(self, findings: Findings, found: Found, own: Sequence[Update]) -> None:
+    def _add_other_writers(self, inventory: Inventory, adam: AdamRecord, own: Sequence[AdamUpdate]) -> None:
         by_adam = {update.writer for every in self._updates.values() for update in every}
         by_variable = {update.variable.name: update for update in own}
-        decays: dict[str, Decay] = {}
-        for variable, keys in found.slots.items():
+        decays: dict[str, DecayShare] = {}
+        for variable, keys in adam.slots.items():
             for writer in self._writers.get(variable, ()):
                 if writer in by_adam or _OPTIMIZER_OP.fullmatch(writer.op):
                     continue
                 update = by_variable.get(self._graph.maker(writer.inputs[0]).name)
                 comes_first = update is not None and self._positions[writer.name] < self._positions[update.writer.name]
                 decay = (
-                    updates.decay_in(self._graph, writer, update) if update and comes_first and found.powers else None
+                    updates.decay_in(self._graph, writer, update) if update and comes_first and adam.powers else None
                 )
                 if decay:
                     decays[variable] = decay
                 elif update or not self._reads(writer, keys.m):
-                    findings.constraints.append(
+                    inventory.constraints.append(
                         Constraint((), variable, f"the assignment {writer.name!r} ({writer.op})")
                     )
-                elif found.powers:
-                    found.lacks(Topic.CLASS, f"The graph updates {variable!r} by other operations than Adam's.")
+                elif adam.powers:
+                    adam.lacks(Topic.CLASS, f"The graph updates {variable!r} by other operations than Adam's.")
         if decays:
-            found.unsupported.pop(Topic.DECAY, None)
-            self._add_setting(found, "weight_decay", {decay.share for decay in decays.values()})
-            if "weight_decay" in found.settings:
-                found.settings["weight_decay"] *= next(iter(decays.values())).sign
-            if excluded := [variable for variable in found.slots if variable not in decays]:
-                found.settings["exclude_from_weight_decay"] = excluded
+            adam.unsupported.pop(Topic.DECAY, None)
+            self._add_setting(adam, "weight_decay", {decay.share for decay in decays.values()})
+            if "weight_decay" in adam.settings:
+                adam.settings["weight_decay"] *= next(iter(decays.values())).sign
+            if excluded := [variable for variable in adam.slots if variable not in decays]:
+                adam.settings["exclude_from_weight_decay"] = excluded
 
-    def _reads(self, writer: Node, m: str) -> bool:
+    def _reads(self, writer: NodeDef, m: str) -> bool:
         return any(self._graph.nodes[each.node].key == m for each in self._graph.ancestors(writer.inputs[-1], most=200))
 
-    def _add_other_optimizers(self, findings: Findings) -> None:
-        with_moments = {variable for found in findings.optimizers for variable in found.slots}
+    def _add_other_optimizers(self, inventory: Inventory) -> None:
+        with_moments = {variable for adam in inventory.optimizers for variable in adam.slots}
         from_gradients = self._graph.computed_from(self._backpropagation.holds)
         for variable, writers in self._writers.items():
-            if variable in findings.state:
+            if variable in inventory.state:
                 continue
             for writer in writers:
                 rule = _OPTIMIZER_OP.fullmatch(writer.op)
                 if rule and not rule["rule"].startswith("Adam"):
-                    findings.trained_otherwise[variable] = rule["rule"].replace("GradientDescent", "SGD")
+                    inventory.trained_otherwise[variable] = rule["rule"].replace("GradientDescent", "SGD")
                 elif not rule and variable not in with_moments and writer.inputs[-1].node in from_gradients:
-                    findings.trained_otherwise[variable] = f"SGD or the like, in {writer.name!r}"
+                    inventory.trained_otherwise[variable] = f"SGD or the like, in {writer.name!r}"
 
     def lookup_strategy(self, key: str) -> str | None:
         """Returns how `embedding_lookup` spreads ids over the parts of a variable. None if it does so in both ways."""

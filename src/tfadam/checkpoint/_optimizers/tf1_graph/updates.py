@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from tfadam.checkpoint._formats.graph_def import GraphDef, Node, Output
+from tfadam.checkpoint._formats.graph_def import GraphDef, NodeDef, Output
 
 # A pattern is an op and a pattern for each of its first inputs. A name stands for any tensor, and captures it.
 _Pattern: TypeAlias = "str | tuple[_Pattern, ...]"
@@ -26,7 +26,7 @@ _SPARSE_DECAYS: list[tuple[_Pattern, int]] = [
 ]
 
 
-class Decay(NamedTuple):
+class DecayShare(NamedTuple):
     share: Output
     sign: int  # -1 if the graph holds the negated share
 
@@ -60,22 +60,22 @@ _SPARSE_RULES = [
 ]
 
 
-class Update(NamedTuple):
+class AdamUpdate(NamedTuple):
     """One application of Adam to one variable, or to one part of it."""
 
-    writer: Node  # of the variable
-    variable: Node
+    writer: NodeDef  # of the variable
+    variable: NodeDef
     tensors: dict[str, Output]  # "m", "v", "beta1_power", "gradient", and each setting
     is_sparse: bool = False
     lazy: bool = False
     nesterov: bool = False
 
 
-def adam_update(graph: GraphDef, writer: Node, writers_in_its_scope: Sequence[Node]) -> Update | None:
+def adam_update(graph: GraphDef, writer: NodeDef, writers_in_its_scope: Sequence[NodeDef]) -> AdamUpdate | None:
     """Returns the update that `writer` completes, if it is Adam's."""
     if tensors := _captured(graph, writer, _DENSE):
         nesterov = bool(writer.attributes.get("use_nesterov"))
-        return Update(writer, graph.maker(writer.inputs[0]), tensors, nesterov=nesterov)
+        return AdamUpdate(writer, graph.maker(writer.inputs[0]), tensors, nesterov=nesterov)
     for rule in _SPARSE_RULES:
         if tensors := _captured(graph, writer, rule.weight):
             # The first moment is written first, and the pattern of the second would also fit it.
@@ -83,21 +83,21 @@ def adam_update(graph: GraphDef, writer: Node, writers_in_its_scope: Sequence[No
             of_v = [found for each in writers_in_its_scope if (found := _captured(graph, each, rule.v))]
             if of_m and len(of_v) == 2:
                 variable = graph.maker(writer.inputs[0])
-                return Update(writer, variable, tensors | of_m[0] | of_v[1], True, rule.lazy, rule.nesterov)
+                return AdamUpdate(writer, variable, tensors | of_m[0] | of_v[1], True, rule.lazy, rule.nesterov)
     return None
 
 
-def decay_in(graph: GraphDef, writer: Node, update: Update) -> Decay | None:
+def decay_in(graph: GraphDef, writer: NodeDef, update: AdamUpdate) -> DecayShare | None:
     """Returns the share by which `writer` shrinks the variable, if it is a part of the update, as in AdamW."""
     if writer.name.rpartition("/")[0] != update.writer.name.rpartition("/")[0] or "update_" not in writer.name:
         return None
     for pattern, sign in _SPARSE_DECAYS if update.is_sparse else _DENSE_DECAYS:
         if tensors := _captured(graph, writer, pattern):
-            return Decay(tensors["share"], sign)
+            return DecayShare(tensors["share"], sign)
     return None
 
 
-def _captured(graph: GraphDef, node: Node, pattern: _Pattern) -> dict[str, Output] | None:
+def _captured(graph: GraphDef, node: NodeDef, pattern: _Pattern) -> dict[str, Output] | None:
     op, operands = pattern[0], pattern[1:]
     if _SAME_OP.get(node.op, node.op) != op or len(node.inputs) < len(operands):
         return None

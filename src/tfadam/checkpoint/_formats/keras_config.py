@@ -1,0 +1,63 @@
+"""A Keras model's configuration, of any age, as plain records. Nothing in it is built or run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tfadam.checkpoint import _json
+
+LayerName: TypeAlias = tuple[str, ...]  # a layer's name, after those of the models around it
+
+
+@dataclass(frozen=True)
+class KerasLayer:
+    """A layer, or a model with the layers in it."""
+
+    class_name: str
+    name: str
+    module: str  # "keras" where an early version does not say; empty if it is the user's own
+    config: _json.Object  # the arguments of its class
+    calls: list[object] = field(default_factory=list)  # Keras's "inbound nodes", as each version spells them
+    input_shape: object = None  # that it was built with
+    layers: tuple["KerasLayer", ...] = ()
+
+    @classmethod
+    def parse(cls, serialized: _json.Object) -> "KerasLayer":
+        given = serialized.get("config")
+        config = _json.as_object(given)
+        # Early Sequential models are a bare list. A layer of the user's own may keep anything under `layers`.
+        listed = given if isinstance(given, list) else _json.as_list(config.get("layers"))
+        return cls(
+            class_name=_json.as_text(serialized.get("class_name")),
+            name=_json.as_text(serialized.get("name") or config.get("name")),
+            module=_json.as_text(serialized.get("module", "keras")),
+            config=config,
+            calls=_json.as_list(serialized.get("inbound_nodes")),
+            input_shape=_json.as_object(serialized.get("build_config")).get("input_shape"),
+            layers=tuple(cls.parse(each) for each in listed if isinstance(each, dict) and "class_name" in each),
+        )
+
+    @property
+    def is_functional(self) -> bool:
+        return "output_layers" in self.config
+
+    @property
+    def is_graph(self) -> bool:
+        """Whether it states how its layers are connected, which a model of the user's own class does not."""
+        return bool(self.layers) and (self.is_functional or self.class_name == "Sequential")
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.config.get("trainable") is False
+
+    @property
+    def innermost_config(self) -> _json.Object:
+        """Its arguments, with those of the layer that a Bidirectional, a TimeDistributed or an RNN wraps."""
+        wrapped = _json.as_object(self.config.get("layer") or self.config.get("cell"))
+        return self.config | KerasLayer.parse(wrapped).innermost_config if wrapped else self.config
+
+    def walk(self, around: LayerName = ()) -> Iterator[tuple[LayerName, "KerasLayer"]]:
+        """Yields every layer inside, at any depth, each before those inside it."""
+        for layer in self.layers:
+            yield (*around, layer.name), layer
+            yield from layer.walk((*around, layer.name))
