@@ -1,6 +1,7 @@
 """`tfadam rename`: variables by regular expression. Slots follow their variable."""
 
 import copy
+import dataclasses
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -100,24 +101,27 @@ def _renamed_inventory(original: Inventory, changes: dict[str, str]) -> Inventor
     def both_sides(keys: dict[str, str]) -> dict[str, str]:
         return {new(left): new(right) for left, right in keys.items()}
 
-    inventory = copy.deepcopy(original)
-    inventory.state = set(map(new, inventory.state))
-    inventory.unpaired = list(map(new, inventory.unpaired))
-    inventory.variable_of = both_sides(inventory.variable_of)
-    inventory.averages = both_sides(inventory.averages)
-    inventory.repeated_slots = both_sides(inventory.repeated_slots)
-    inventory.trained_otherwise = {new(key): name for key, name in inventory.trained_otherwise.items()}
-    inventory.partitioned = {new(key): parts for key, parts in inventory.partitioned.items()}
-    inventory.penalties = [each._replace(weight=new(each.weight)) for each in inventory.penalties]
-    inventory.constraints = [each._replace(weight=new(each.weight)) for each in inventory.constraints]
-    for adam in inventory.optimizers:
-        adam.unidentified = both_sides(adam.unidentified)
-        adam.sparse_variables = list(map(new, adam.sparse_variables))
+    adams = copy.deepcopy(original.optimizers)
+    for adam in adams:
         adam.name = new(adam.name)
         adam.slots = {new(variable): SlotKeys(*map(new, keys.all())) for variable, keys in adam.slots.items()}
         adam.powers = list(map(new, adam.powers))
         adam.counter = adam.counter and new(adam.counter)
+        adam.sparse_variables = list(map(new, adam.sparse_variables))
         adam.accumulators = both_sides(adam.accumulators)
+        adam.unidentified = both_sides(adam.unidentified)
         if "exclude_from_weight_decay" in adam.settings:
             adam.settings["exclude_from_weight_decay"] = list(map(new, adam.settings["exclude_from_weight_decay"]))
-    return inventory
+    return dataclasses.replace(
+        original,
+        optimizers=adams,
+        state=set(map(new, original.state)),
+        unpaired=list(map(new, original.unpaired)),
+        variable_of=both_sides(original.variable_of),
+        averages=both_sides(original.averages),
+        repeated_slots=both_sides(original.repeated_slots),
+        trained_otherwise={new(key): name for key, name in original.trained_otherwise.items()},
+        partitioned={new(key): parts for key, parts in original.partitioned.items()},
+        penalties=[each._replace(weight=new(each.weight)) for each in original.penalties],
+        constraints=[each._replace(weight=new(each.weight)) for each in original.constraints],
+    )

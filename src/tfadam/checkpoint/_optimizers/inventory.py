@@ -1,4 +1,4 @@
-"""What every scheme reports, in stored keys."""
+"""The inventory of a checkpoint: its optimizers, and what each tensor is, in stored keys."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -56,7 +56,7 @@ _STANDARD_SENTENCES = {
 
 @dataclass
 class AdamRecord:
-    """One Adam optimizer."""
+    """The keys and the settings of one Adam optimizer. The module that finds it fills them in."""
 
     name: str
     settings: dict[str, Any]  # keywords of `tfadam.Adam`, only those that the file gives
@@ -105,8 +105,10 @@ class Partitions(NamedTuple):
     strategy: str | None  # "mod", "div", or None if it is unknown
 
 
-@dataclass
+@dataclass(frozen=True)
 class Inventory:
+    """What a file's tensors are. Each part of the search returns one for what it has seen, and `|` joins them."""
+
     optimizers: list[AdamRecord] = field(default_factory=list)
     state: set[str] = field(default_factory=set)  # of every optimizer, Adam or not
     unpaired: list[str] = field(default_factory=list)  # Adam's moments whose place cannot be told
@@ -132,14 +134,19 @@ class Inventory:
             joined[name] = own + getattr(other, name) if isinstance(own, list) else own | getattr(other, name)
         return Inventory(**joined)
 
-    def not_adam(self, name: str) -> None:
-        self.other_optimizers.append(name)
-        self.notes.append(f"It holds the state of {name!r}, which is not TensorFlow's Adam.")
+    @classmethod
+    def of_another_rule(cls, name: str) -> "Inventory":
+        return cls(other_optimizers=[name], notes=[f"It holds the state of {name!r}, which is not TensorFlow's Adam."])
 
-    def add(self, adam: AdamRecord, is_named_adam: bool) -> None:
-        if not is_named_adam:
-            sentence = f"{adam.name!r} has Adam's variables, but the file does not name it Adam."
-            adam.assumed.append("class")
-            adam.lacks(Topic.CLASS, sentence)
-            self.notes.append(sentence)
-        self.optimizers.append(adam)
+    @classmethod
+    def of_unknown_order(cls, name: str, keys: list[str]) -> "Inventory":
+        return cls(unpaired=keys, notes=[f"The variables of {name!r} are in an order that tfadam does not know."])
+
+    @classmethod
+    def of_adam(cls, adam: AdamRecord, is_named_adam: bool) -> "Inventory":
+        if is_named_adam:
+            return cls(optimizers=[adam])
+        sentence = f"{adam.name!r} has Adam's variables, but the file does not name it Adam."
+        adam.assumed.append("class")
+        adam.lacks(Topic.CLASS, sentence)
+        return cls(optimizers=[adam], notes=[sentence])

@@ -31,49 +31,54 @@ class _Pair(NamedTuple):
 
 
 def find(source: Source, hints: Hints) -> Inventory:
-    inventory = Inventory(name_based=True)
     graph = TrainingGraph(source, source.graph) if source.graph else None
-    scopes = _add_powers(source, inventory)
-    slots = [slot for key in source.tensors if (slot := slot_names.parse(key, source.tensors))]
-    in_a_saver.add_optimizers(source, inventory, slots)
-    slots = [slot for slot in slots if slot.key not in inventory.state]
+    adams, power_keys = _adams_with_powers(source)
+    all_slots = [slot for key in source.tensors if (slot := slot_names.parse(key, source.tensors))]
+    inventory = Inventory(name_based=True, state=power_keys) | in_a_saver.find(source, all_slots)
+    slots = [slot for slot in all_slots if slot.key not in inventory.state]
 
-    pairs = _adams_pairs(source, inventory, slots, len(scopes), graph)
-    if pairs and not scopes:
-        inventory.optimizers.append(AdamRecord("Adam", {"variant": "tf1"}))
-        inventory.notes.append("It has Adam's moments but not its powers.")
-        scopes["Adam"] = ""
+    pairs, of_slots = _adams_pairs(slots, len(adams), graph)
+    inventory |= of_slots
+    if pairs and not adams:
+        adams = [AdamRecord("Adam", {"variant": "tf1"})]
+        inventory |= Inventory(notes=["It has Adam's moments but not its powers."])
     if inventory.other_optimizers and not pairs:  # then the powers are theirs
-        inventory.optimizers = [adam for adam in inventory.optimizers if adam.name not in scopes]
-    _assign(pairs, scopes, graph.owners if graph else {}, hints, inventory)
-    _add_bert(source, inventory, slots)
-    _add_loss_scale(source, inventory)
-    _add_averages(inventory, slots)
-    inventory.variable_of |= {slot.key: slot.variable for slot in slots if slot.key in inventory.state}
+        adams = []
+    inventory = Inventory(optimizers=adams) | inventory | _assign(pairs, adams, graph.owners if graph else {}, hints)
+
+    inventory |= _of_bert(source, slots)
+    inventory |= _of_loss_scales(source, inventory.optimizers)
+    inventory |= _of_averages(slots)
+    inventory |= Inventory(variable_of={slot.key: slot.variable for slot in slots if slot.key in inventory.state})
+    for adam in inventory.optimizers:
+        if inventory.averages.keys() & adam.slots.keys():
+            adam.lacks(Topic.AVERAGES)
     if graph:
-        graph.add_to(inventory)
-    for key, stored in source.tensors.items():
-        if stored.part_rows and key not in inventory.variable_of:
-            inventory.partitioned[key] = Partitions(stored.part_rows, graph.lookup_strategy(key) if graph else None)
-    return inventory
+        inventory |= graph.complete(inventory)
+    partitioned = {
+        key: Partitions(tensor.part_rows, graph.lookup_strategy(key) if graph else None)
+        for key, tensor in source.tensors.items()
+        if tensor.part_rows and key not in inventory.variable_of
+    }
+    return inventory | Inventory(partitioned=partitioned)
 
 
-def _add_powers(source: Source, inventory: Inventory) -> dict[str, str]:
-    """An optimizer for each pair of powers, in the order of their creation. Returns the scope of each."""
-    scopes = {}
+def _adams_with_powers(source: Source) -> tuple[list[AdamRecord], set[str]]:
+    """Returns an optimizer for each pair of powers, in the order of their creation, and the keys of all powers."""
+    adams = []
+    power_keys: set[str] = set()
     matches = [match for key in source.tensors if (match := _POWER.fullmatch(key)) and source.tensors[key].is_scalar]
     for match in sorted(matches, key=lambda match: (match["scope"] or "", int(match["number"] or 0))):
         keys = [match.string, "beta2_power".join(match.string.rsplit("beta1_power", 1))]
-        inventory.state.update(key for key in keys if key in source.tensors)
+        power_keys.update(key for key in keys if key in source.tensors)
         if not all(key in source.tensors and source.tensors[key].is_scalar for key in keys):
             continue
         adam = AdamRecord(match.string, {"variant": "tf1"}, powers=keys)
         for beta, key in zip(("beta1", "beta2"), keys):
             if not source.tensors[key].is_float:  # a power has the dtype of its beta, and the only integer beta is 0
                 adam.settings[beta] = 0.0
-        scopes[adam.name] = match["scope"] or ""
-        inventory.optimizers.append(adam)
-    return scopes
+        adams.append(adam)
+    return adams, power_keys
 
 
 def _rule_of(family: str) -> Rule:
@@ -82,9 +87,9 @@ def _rule_of(family: str) -> Rule:
 
 
 def _adams_pairs(
-    source: Source, inventory: Inventory, slots: Sequence[SlotName], optimizer_count: int, graph: TrainingGraph | None
-) -> list[_Pair]:
-    """It also marks the slots of other optimizers as state."""
+    slots: Sequence[SlotName], optimizer_count: int, graph: TrainingGraph | None
+) -> tuple[list[_Pair], Inventory]:
+    """Returns each m with its v, and the inventory of those and of other optimizers' slots."""
     owners = graph.owners if graph else {}
     by_key = {slot.key: slot for slot in slots}
     candidates = []
@@ -99,26 +104,30 @@ def _adams_pairs(
     # Slots under a name of the user's own are Adam's only if there are powers left over to own them.
     families = {pair.m.family for pair in candidates if _rule_of(pair.m.family) is Rule.ADAM or pair.m.key in owners}
     pairs = [pair for pair in candidates if pair.m.family in families or optimizer_count > len(families)]
-    inventory.state.update(key for pair in pairs for key in pair.keys.all())
+    adams_keys = {key for pair in pairs for key in pair.keys.all()}
     if graph:
-        others += [slot for slot in slots if slot.key in graph.slots and slot.key not in inventory.state]
-    inventory.state.update(slot.key for slot in others)
-    inventory.trained_otherwise |= {slot.variable: slot.family for slot in others}
-    for family in sorted({slot.family for slot in others}):
-        inventory.not_adam(family)
+        others += [slot for slot in slots if slot.key in graph.slots and slot.key not in adams_keys]
 
     first_parts: dict[tuple[object, ...], _Pair] = {}
+    repeated_slots: dict[str, str] = {}
     for pair in pairs:
         first = first_parts.setdefault((*pair.lineage, pair.m.number), pair)
         if first is not pair:
-            inventory.repeated_slots.update(zip(pair.keys.all(), first.keys.all()))
-    return list(first_parts.values())
+            repeated_slots.update(zip(pair.keys.all(), first.keys.all()))
+    inventory = Inventory(
+        state=adams_keys | {slot.key for slot in others},
+        trained_otherwise={slot.variable: slot.family for slot in others},
+        repeated_slots=repeated_slots,
+    )
+    for family in sorted({slot.family for slot in others}):
+        inventory |= Inventory.of_another_rule(family)
+    return list(first_parts.values()), inventory
 
 
-def _assign(
-    pairs: list[_Pair], scopes: dict[str, str], graph_owners: dict[str, str], hints: Hints, inventory: Inventory
-) -> None:
-    optimizers = {adam.name: adam for adam in inventory.optimizers if adam.name in scopes}
+def _assign(pairs: list[_Pair], adams: list[AdamRecord], graph_owners: dict[str, str], hints: Hints) -> Inventory:
+    """Enters each pair in the record of its optimizer, and returns those whose optimizer cannot be told."""
+    optimizers = {adam.name: adam for adam in adams}
+    scopes = {name: "".join(name.rpartition("/")[:2]) for name in optimizers}
     by_lineage = defaultdict(list)
     for pair in sorted(pairs, key=lambda pair: pair.m.number):
         by_lineage[pair.lineage].append(pair)
@@ -140,22 +149,23 @@ def _assign(
             raise ValueError(f"owners gives {owner!r}, but the optimizers are {listed(optimizers)}.")
         return owner
 
+    unpaired: list[str] = []
     for pair in pairs:
         owner = owner_of(pair)
         if owner is None or pair.m.variable in optimizers[owner].slots:
-            inventory.unpaired += pair.keys.all()
+            unpaired += pair.keys.all()
         else:
             optimizers[owner].slots[pair.m.variable] = pair.keys
             _note_family(optimizers[owner], pair.m.family, is_proven=owner in proven)
-    if inventory.unpaired and optimizers:
-        sentence = (
-            f"Ownership is ambiguous: names cannot tell which of {listed(optimizers)} owns "
-            f"{len(inventory.unpaired) // 2} pairs of moments. Put the .meta file beside the checkpoint, "
-            "or give owners (--owner)."
-        )
-        inventory.notes.append(sentence)
-        for adam in optimizers.values():
-            adam.lacks(Topic.PAIRING, sentence)
+    if not unpaired:
+        return Inventory()
+    sentence = (
+        f"Ownership is ambiguous: names cannot tell which of {listed(optimizers)} owns {len(unpaired) // 2} pairs of "
+        "moments. Put the .meta file beside the checkpoint, or give owners (--owner)."
+    )
+    for adam in adams:
+        adam.lacks(Topic.PAIRING, sentence)
+    return Inventory(unpaired=unpaired, notes=[sentence])
 
 
 def _note_family(adam: AdamRecord, family: str, is_proven: bool) -> None:
@@ -171,7 +181,7 @@ def _note_family(adam: AdamRecord, family: str, is_proven: bool) -> None:
         adam.lacks(Topic.CLASS, f"{family!r} has Adam's variables, but the file does not name it Adam.")
 
 
-def _add_bert(source: Source, inventory: Inventory, slots: Sequence[SlotName]) -> None:
+def _of_bert(source: Source, slots: Sequence[SlotName]) -> Inventory:
     by_variable: dict[str, dict[str, str]] = defaultdict(dict)
     for slot in slots:
         if slot.family in _BERT_SLOTS and slot.number == 0:
@@ -181,36 +191,37 @@ def _add_bert(source: Source, inventory: Inventory, slots: Sequence[SlotName]) -
         name: SlotKeys(keys["adam_m"], keys["adam_v"]) for name, keys in by_variable.items() if len(keys) == 2
     }
     if not adam.slots:
-        return
+        return Inventory()
     in_a_saver.count_by_global_step(source, adam)
     adam.lacks(
         Topic.DECAY, "BERT's weight decay is not stored; create_optimizer uses 0.01, except for norms and biases."
     )
     adam.lacks(Topic.CLIPPING, "BERT's clipping is not stored; create_optimizer uses a global norm of 1.0.")
-    inventory.optimizers.append(adam)
-    inventory.state.update(key for keys in adam.slots.values() for key in keys.all())
+    return Inventory(optimizers=[adam], state={key for keys in adam.slots.values() for key in keys.all()})
 
 
-def _add_loss_scale(source: Source, inventory: Inventory) -> None:
-    """A dynamic loss scale is a few scalars beside a count of good steps."""
+def _of_loss_scales(source: Source, adams: Sequence[AdamRecord]) -> Inventory:
+    """Returns the scalars of each dynamic loss scale, and notes it in every Adam."""
+    state = set()
     for match in filter(None, map(_GOOD_STEPS.fullmatch, source.tensors)):
         scope, number = match["scope"] or "", match["number"] or ""
         keys = [f"{scope}{name}{number}" for name in ("current_loss_scale", "loss_scale", "bad_steps")]
         if beside := [key for key in keys if key in source.tensors and source.tensors[key].is_scalar]:
-            inventory.state.update([match.string, *beside])
-            for adam in inventory.optimizers:
+            state.update([match.string, *beside])
+            for adam in adams:
                 adam.loss_scale = {"scale": beside[0], "good_steps": match.string}
                 adam.lacks(Topic.LOSS_SCALE)
+    return Inventory(state=state)
 
 
-def _add_averages(inventory: Inventory, slots: Sequence[SlotName]) -> None:
-    """They are not an optimizer's state: a graph for inference often restores them in place of the weights."""
-    for slot in slots:
-        if _AVERAGE.fullmatch(slot.family):
-            inventory.variable_of[slot.key] = slot.variable
-            first = inventory.averages.setdefault(slot.variable, slot.key)
-            if first != slot.key and slot.number == 0 and first.endswith(slot.family):
-                inventory.repeated_slots[slot.key] = first
-    for adam in inventory.optimizers:
-        if inventory.averages.keys() & adam.slots.keys():
-            adam.lacks(Topic.AVERAGES)
+def _of_averages(slots: Sequence[SlotName]) -> Inventory:
+    """Returns the moving averages. They are not state: a graph for inference often restores them as the weights."""
+    shadows = [slot for slot in slots if _AVERAGE.fullmatch(slot.family)]
+    averages: dict[str, str] = {}
+    repeated_slots = {}
+    for slot in shadows:
+        first = averages.setdefault(slot.variable, slot.key)
+        if first != slot.key and slot.number == 0 and first.endswith(slot.family):
+            repeated_slots[slot.key] = first
+    variable_of = {slot.key: slot.variable for slot in shadows}
+    return Inventory(variable_of=variable_of, averages=averages, repeated_slots=repeated_slots)

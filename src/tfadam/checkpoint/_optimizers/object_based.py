@@ -23,25 +23,30 @@ _LOSS_SCALE_ROLES = {
 
 def find(source: Source, hints: Hints) -> Inventory:
     graph = source.object_graph
-    inventory = Inventory()
     optimizers = _optimizers(graph)
-    for node in optimizers:
-        inventory.state |= _state_of(graph, node)
-        for slot in graph.slots(node):
-            inventory.variable_of[slot.key] = slot.variable
-            if slot.name == "average":
-                inventory.averages[slot.variable] = slot.key
+    slots = [slot for node in optimizers for slot in graph.slots(node)]
+    inventory = Inventory(
+        state={key for node in optimizers for key in _state_of(graph, node)},
+        variable_of={slot.key: slot.variable for slot in slots},
+        averages={slot.variable: slot.key for slot in slots if slot.name == "average"},
+    )
     for node in graph.nodes():
         if "good_steps" in graph.variables(node):
-            inventory.state.update(_loss_scale_in(graph, node).values())
-        _add_if_sonnet(graph, node, inventory)
+            inventory |= Inventory(state=set(_loss_scale_in(graph, node).values()))
+        if of_sonnet := _of_sonnet(graph, node):
+            inventory |= of_sonnet
 
     wrapper_of = {child: node for node in optimizers for child in graph.children[node].values() if child != node}
     for node in optimizers:
-        if not any(child in optimizers and child != node for child in graph.children[node].values()):
-            wrappers = _wrappers(node, wrapper_of)
-            if adam := _add_if_adam(source, graph, node, wrappers, inventory, hints):
-                _add_wrappers(graph, adam, node, wrappers, inventory)
+        if any(child in optimizers and child != node for child in graph.children[node].values()):
+            continue  # it is a wrapper
+        wrappers = _wrappers(node, wrapper_of)
+        own = _optimizer(source, node, wrappers, inventory.state, hints)
+        inventory |= own
+        for adam in own.optimizers:
+            _add_wrappers(graph, adam, node, wrappers)
+            if inventory.averages.keys() & adam.slots.keys():
+                adam.lacks(Topic.AVERAGES)
     return inventory
 
 
@@ -72,10 +77,10 @@ def _loss_scale_in(graph: ObjectGraph, node: int) -> dict[str, str]:
     return {_LOSS_SCALE_ROLES[name]: key for name, key in graph.variables(node).items() if name in _LOSS_SCALE_ROLES}
 
 
-def _add_if_sonnet(graph: ObjectGraph, node: int, inventory: Inventory) -> None:
+def _of_sonnet(graph: ObjectGraph, node: int) -> Inventory | None:
     """Sonnet's optimizers keep lists of variables, named SCOPE/LIST/VARIABLE after the weights that they follow."""
     if "_variables" in graph.children[node]:
-        return
+        return None
     lists = {attribute: graph.members(node, attribute) for attribute in graph.children[node]}
     slots = [
         key
@@ -83,9 +88,10 @@ def _add_if_sonnet(graph: ObjectGraph, node: int, inventory: Inventory) -> None:
         if keys and all(graph.is_full_name(graph.full_names[key].partition(f"/{attribute}/")[2]) for key in keys)
         for key in keys
     ]
-    if slots:
-        inventory.state.update(slots, graph.variables(node).values())
-        inventory.not_adam(f"sonnet/{graph.full_names[slots[0]].partition('/')[0]}")
+    if not slots:
+        return None
+    name = f"sonnet/{graph.full_names[slots[0]].partition('/')[0]}"
+    return Inventory(state={*slots, *graph.variables(node).values()}) | Inventory.of_another_rule(name)
 
 
 def _wrappers(node: int, wrapper_of: dict[int, int]) -> list[int]:
@@ -97,7 +103,7 @@ def _wrappers(node: int, wrapper_of: dict[int, int]) -> list[int]:
     return wrappers
 
 
-def _add_wrappers(graph: ObjectGraph, adam: AdamRecord, node: int, wrappers: list[int], inventory: Inventory) -> None:
+def _add_wrappers(graph: ObjectGraph, adam: AdamRecord, node: int, wrappers: list[int]) -> None:
     for each in (node, *wrappers):
         holder = graph.children[each].get("loss_scale", each)
         if loss_scale := _loss_scale_in(graph, holder):
@@ -109,8 +115,6 @@ def _add_wrappers(graph: ObjectGraph, adam: AdamRecord, node: int, wrappers: lis
         else:
             scopes = [graph.full_names[slot.key].partition("/")[0] for slot in graph.slots(wrapper)]
             optimizer_config.add_wrapper(adam, scopes[0] if scopes else "unnamed")
-    if inventory.averages.keys() & adam.slots.keys():
-        adam.lacks(Topic.AVERAGES)
 
 
 def _class_name(graph: ObjectGraph, keys: Iterable[str]) -> str:
@@ -122,9 +126,8 @@ def _class_name(graph: ObjectGraph, keys: Iterable[str]) -> str:
     return ""
 
 
-def _add_if_adam(
-    source: Source, graph: ObjectGraph, node: int, wrappers: list[int], inventory: Inventory, hints: Hints
-) -> AdamRecord | None:
+def _optimizer(source: Source, node: int, wrappers: list[int], state_keys: set[str], hints: Hints) -> Inventory:
+    graph = source.object_graph
     own = {name: key for name, key in graph.variables(node).items() if source.tensors[key].is_scalar}
     first_key = own.get("iter") or own.get("_iterations") or min(own.values(), default="")
     name = first_key.removesuffix(VARIABLE_SUFFIX).rpartition("/")[0] or "optimizer"
@@ -135,42 +138,39 @@ def _add_if_adam(
     is_the_models = graph.children[ROOT].get("optimizer") in (node, *wrappers)
     compiled = Compiled.of_model(source) if is_the_models else Compiled()
     if "_iterations" in own:
-        return _add_keras(source, graph, node, name, compiled, inventory, hints)
+        return _of_keras(source, node, name, compiled, state_keys, hints)
     if set(_POWERS) <= own.keys():
-        return _add_tensorflow_1(graph, name, own, slots, inventory)
+        return _of_tensorflow_1(graph, name, own, slots)
     counters = [graph.variables(each)["iter"] for each in (node, *wrappers) if "iter" in graph.variables(each)]
     if counters:
         own["iter"] = counters[0]
     class_name = _class_name(graph, own.values())
-    adam = optimizer_v2.adam(source, inventory, name, class_name, own, slots, compiled if compiled.config else None)
-    if adam:
+    inventory = optimizer_v2.find(source, name, class_name, own, slots, compiled if compiled.config else None)
+    for adam in inventory.optimizers:
         optimizer_config.add_decay_exclusions(adam, compiled, graph.full_names)
-    return adam
+    return inventory
 
 
-def _add_tensorflow_1(
-    graph: ObjectGraph, name: str, own: dict[str, str], slots: dict[str, dict[str, str]], inventory: Inventory
-) -> AdamRecord | None:
+def _of_tensorflow_1(graph: ObjectGraph, name: str, own: dict[str, str], slots: dict[str, dict[str, str]]) -> Inventory:
     """Its slots' names end in the optimizer's."""
     families = {graph.full_names[key].rpartition("/")[2] for kinds in slots.values() for key in kinds.values()}
     others = [
         family for family in families if classes.rule_of(family) is Rule.OTHER and classes.plain(family) != "nadam"
     ]
     if others or own.keys() != set(_POWERS) or any(kinds.keys() != {"m", "v"} for kinds in slots.values()):
-        inventory.not_adam(min(others, default=name))
-        return None
+        return Inventory.of_another_rule(min(others, default=name))
     adam = AdamRecord(name, {"variant": "tf1"}, powers=[own[power] for power in _POWERS])
     adam.slots = {variable: SlotKeys(kinds["m"], kinds["v"]) for variable, kinds in slots.items()}
     for family in families:
         slot_lists.note_unrecorded_decay(adam, family)
-    inventory.add(adam, is_named_adam=True)
-    return adam
+    return Inventory(optimizers=[adam])
 
 
-def _add_keras(
-    source: Source, graph: ObjectGraph, node: int, name: str, compiled: Compiled, inventory: Inventory, hints: Hints
-) -> AdamRecord | None:
+def _of_keras(
+    source: Source, node: int, name: str, compiled: Compiled, state_keys: set[str], hints: Hints
+) -> Inventory:
     """Keras 2.11 and later keep all their variables in one list."""
+    graph = source.object_graph
     own = graph.variables(node)
     listed = graph.members(node, "_variables")
     rows = slot_lists.named_rows({key: graph.full_names[key] for key in listed})
@@ -180,8 +180,7 @@ def _add_keras(
     has_taken_no_step = len(listed) <= 2 and classes.rule_of(class_name) is Rule.ADAM
     is_other = classes.rule_of(class_name) is Rule.OTHER or _ATTRIBUTES_OF_OTHER_RULES & graph.children[node].keys()
     if is_other or not (rows or has_taken_no_step):
-        inventory.not_adam(class_name or name)
-        return None
+        return Inventory.of_another_rule(class_name or name)
 
     adam = optimizer_config.new_record(name, compiled, default_variant="keras")
     adam.counter = own["_iterations"]
@@ -194,13 +193,13 @@ def _add_keras(
     if "_count_is_known" in own:
         slot_lists.add_own_clock(source, adam, listed)
         adam.assumed.append("variant")
+    notes = []
     if any(row.accumulator for row in rows):
         adam.step = None
-        inventory.notes.append(f"{name!r} accumulates gradients, so its counter is not the number of updates.")
+        notes.append(f"{name!r} accumulates gradients, so its counter is not the number of updates.")
     if not compiled.config:
         slot_lists.note_unrecorded_decay(adam, class_name)
-    weight_names = {key: full_name for key, full_name in graph.full_names.items() if key not in inventory.state}
+    weight_names = {key: full_name for key, full_name in graph.full_names.items() if key not in state_keys}
     variables = slot_lists.variables_by_name(source, rows, weight_names, graph.members(node, "_trainable_variables"))
-    slot_lists.record(source, inventory, adam, rows, variables, hints)
-    inventory.add(adam, is_named_adam=classes.rule_of(class_name) is Rule.ADAM)
-    return adam
+    inventory = Inventory(notes=notes) | slot_lists.assign(source, adam, rows, variables, hints)
+    return inventory | Inventory.of_adam(adam, is_named_adam=classes.rule_of(class_name) is Rule.ADAM)

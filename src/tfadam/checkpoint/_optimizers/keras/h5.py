@@ -60,8 +60,7 @@ def find(source: Source, hints: Hints) -> Inventory:
     if not names:
         return inventory
     if compiled.rule is Rule.OTHER:
-        inventory.not_adam(compiled.class_name)
-        return inventory
+        return inventory | Inventory.of_another_rule(compiled.class_name)
 
     keras_version = source.keras_version
     adam = optimizer_config.new_record(_GROUP, compiled, default_variant="keras-legacy", keras_version=keras_version)
@@ -75,13 +74,12 @@ def find(source: Source, hints: Hints) -> Inventory:
         is_bare = keras_version.startswith("3") and not any("/" in weight.name for weight in weights)
         paths = {weight.key: f"{weight.layer}/{weight.name}" for weight in weights} if is_bare else weight_names
         variables = slot_lists.variables_by_name(source, rows, paths)
-        slot_lists.record(source, inventory, adam, rows, variables, hints)
+        inventory |= slot_lists.assign(source, adam, rows, variables, hints)
     else:
         keys = [key for key in names if key not in counters]
-        _pair_by_position(source, inventory, adam, keys, compiled, weights, keras_version, hints)
+        inventory |= _assign_by_position(source, adam, keys, compiled, weights, keras_version, hints)
     optimizer_config.add_decay_exclusions(adam, compiled, weight_names)
-    inventory.add(adam, is_named_adam=compiled.rule is Rule.ADAM)
-    return inventory
+    return inventory | Inventory.of_adam(adam, is_named_adam=compiled.rule is Rule.ADAM)
 
 
 def _add_clock(source: Source, adam: AdamRecord, names: dict[str, str], compiled: Compiled) -> list[str]:
@@ -97,33 +95,33 @@ def _add_clock(source: Source, adam: AdamRecord, names: dict[str, str], compiled
     return counters
 
 
-def _pair_by_position(
+def _assign_by_position(
     source: Source,
-    inventory: Inventory,
     adam: AdamRecord,
     keys: list[str],
     compiled: Compiled,
     weights: list[Weight],
     keras_version: str,
     hints: Hints,
-) -> None:
+) -> Inventory:
     rows = _anonymous_rows(source, keys, compiled)
+    inventory = Inventory()
     if any(source.tensors[key].shape for key in keys) and not rows:
-        inventory.unpaired += keys
-        inventory.notes.append(f"The variables of {_GROUP!r} are in an order that tfadam does not know.")
+        inventory = Inventory.of_unknown_order(_GROUP, keys)
     trainable = [weight for weight in weights if not _NEVER_TRAINED.search(weight.name)]
     orders = [trainable, sorted(trainable, key=lambda weight: weight.name)]
     if optimizer_config.version_numbers(keras_version) < [2, 0, 7]:  # early versions sorted by name
         orders.reverse()
     model = source.keras_model
     frozen = {layer.name for _, layer in [((), model), *model.walk()] if layer.is_frozen}
-    pairings = [weight_order.pairing(source, [_chain(order, frozen)], rows) for order in orders]
-    paired = next((each for each in pairings if each.is_possible), weight_order.WeightOrder(None, is_possible=False))
-    if not keras_version and any(each.is_possible and each.variables != paired.variables for each in pairings):
-        paired = paired._replace(doubt="it follows the layers, but Keras before 2.0.7 followed the alphabet")
-    weight_order.record(source, inventory, adam, rows, paired, hints)
+    found = [weight_order.find(source, [_chain(each, frozen)], rows) for each in orders]
+    order = next((each for each in found if each.is_possible), weight_order.WeightOrder(None, is_possible=False))
+    if not keras_version and any(each.is_possible and each.variables != order.variables for each in found):
+        order = order._replace(doubt="it follows the layers, but Keras before 2.0.7 followed the alphabet")
+    inventory |= weight_order.assign(source, adam, rows, order, hints)
     if rows and "pairing" not in adam.assumed and not slot_lists.fits_the_hint(source, rows, hints):
         adam.assumed.append("pairing")
+    return inventory
 
 
 def _anonymous_rows(source: Source, keys: list[str], compiled: Compiled) -> list[VariableSlots]:

@@ -17,7 +17,7 @@ from tfadam.checkpoint._optimizers.keras.weight_order import Chain, WeightOrder
 _INNER = "/inner_optimizer"
 
 
-class _Reading(NamedTuple):
+class _Division(NamedTuple):
     """One way to divide an optimizer's variables after its counter."""
 
     rate: str | None
@@ -39,9 +39,9 @@ def find(source: Source, hints: Hints) -> Inventory:
     for group in optimizers:
         if group + _INNER not in optimizers:
             is_the_models = group.partition("/")[0] == "optimizer"
-            _add(source, inventory, group, optimizers, compiled if is_the_models else Compiled(), chains, hints)
+            inventory |= _optimizer(source, group, optimizers, compiled if is_the_models else Compiled(), chains, hints)
     if compiled.class_name and not optimizers:
-        inventory.notes.append(f"It was compiled with {compiled.class_name!r}, but holds no state.")
+        inventory |= Inventory(notes=[f"It was compiled with {compiled.class_name!r}, but holds no state."])
     return inventory
 
 
@@ -57,23 +57,21 @@ def _name(source: Source, group: str) -> str:
     return _json.as_text(source.attributes.get(f"{group}/vars", {}).get("name"))
 
 
-def _add(
+def _optimizer(
     source: Source,
-    inventory: Inventory,
     group: str,
     optimizers: dict[str, list[str]],
     compiled: Compiled,
     chains: Sequence[Chain],
     hints: Hints,
-) -> None:
+) -> Inventory:
     compiled = compiled._replace(class_name=compiled.class_name or _name(source, group))
     counter, *keys = optimizers[group]
     is_ours = "variant" in compiled.config or (not compiled.config and _ends_in_our_clock(source, keys))
     keys_before_clock = keys[: -slot_lists.OWN_CLOCK_LENGTH] if is_ours else keys
-    readings = [reading for reading in _readings(source, keys_before_clock) if _agrees(reading, compiled)]
-    if compiled.rule is Rule.OTHER or (compiled.rule is Rule.UNKNOWN and not any(each.moments for each in readings)):
-        inventory.not_adam(compiled.class_name or group)
-        return
+    divisions = [division for division in _divisions(source, keys_before_clock) if _agrees(division, compiled)]
+    if compiled.rule is Rule.OTHER or (compiled.rule is Rule.UNKNOWN and not any(each.moments for each in divisions)):
+        return Inventory.of_another_rule(compiled.class_name or group)
 
     adam = optimizer_config.new_record(group, compiled, default_variant="keras")
     adam.counter = counter
@@ -86,12 +84,11 @@ def _add(
         slot_lists.note_unrecorded_decay(adam, compiled.class_name)
     if group.endswith(_INNER) and group.removesuffix(_INNER) in optimizers:
         _add_loss_scale(adam, optimizers[group.removesuffix(_INNER)])
-    if readings:
-        _pair(source, inventory, adam, readings, compiled, chains, hints)
+    if divisions:
+        inventory = _assign(source, adam, divisions, compiled, chains, hints)
     else:
-        inventory.unpaired += keys
-        inventory.notes.append(f"The variables of {group!r} are in an order that tfadam does not know.")
-    inventory.add(adam, is_named_adam=compiled.rule is Rule.ADAM)
+        inventory = Inventory.of_unknown_order(group, keys)
+    return inventory | Inventory.of_adam(adam, is_named_adam=compiled.rule is Rule.ADAM)
 
 
 def _ends_in_our_clock(source: Source, keys: list[str]) -> bool:
@@ -110,7 +107,7 @@ def _add_loss_scale(adam: AdamRecord, wrappers_keys: list[str]) -> None:
         adam.loss_scale = {"scale": scale, "good_steps": good_steps}
 
 
-def _readings(source: Source, keys: list[str]) -> Iterator[_Reading]:
+def _divisions(source: Source, keys: list[str]) -> Iterator[_Division]:
     """Every way that the shapes allow: perhaps the rate, the extra lists, m and v alternating, perhaps all vhat."""
     for has_rate, extra_count, amsgrad in itertools.product((True, False), range(3), (False, True)):
         if has_rate and not (keys and source.tensors[keys[0]].is_scalar):
@@ -126,58 +123,57 @@ def _readings(source: Source, keys: list[str]) -> Iterator[_Reading]:
         if amsgrad:
             columns.append(list(remaining))
         if all(source.shapes(column) == source.shapes(columns[0]) for column in columns + extra_lists):
-            yield _Reading(keys[0] if has_rate else None, extra_lists, [SlotKeys(*row) for row in zip(*columns)])
+            yield _Division(keys[0] if has_rate else None, extra_lists, [SlotKeys(*row) for row in zip(*columns)])
 
 
-def _agrees(reading: _Reading, compiled: Compiled) -> bool:
-    if not compiled.config or not reading.moments:
+def _agrees(division: _Division, compiled: Compiled) -> bool:
+    if not compiled.config or not division.moments:
         return True
     extra_count = bool(compiled.config.get("use_ema")) + (compiled.batches_per_step > 1)
-    has_vhat = reading.moments[0].vhat is not None
-    return len(reading.extra_lists) == extra_count and has_vhat == bool(compiled.config.get("amsgrad"))
+    has_vhat = division.moments[0].vhat is not None
+    return len(division.extra_lists) == extra_count and has_vhat == bool(compiled.config.get("amsgrad"))
 
 
-def _pair(
+def _assign(
     source: Source,
-    inventory: Inventory,
     adam: AdamRecord,
-    readings: list[_Reading],
+    divisions: list[_Division],
     compiled: Compiled,
     chains: Sequence[Chain],
     hints: Hints,
-) -> None:
-    def pairing_of(reading: _Reading) -> WeightOrder:
-        rows = [VariableSlots(moments) for moments in reading.moments]
+) -> Inventory:
+    def order_of(division: _Division) -> WeightOrder:
+        rows = [VariableSlots(moments) for moments in division.moments]
         if hints.trainable is not None and slot_lists.fits_the_hint(source, rows, hints):
             return WeightOrder(list(hints.trainable), is_possible=True)
-        return weight_order.pairing(source, chains, rows)
+        return weight_order.find(source, chains, rows)
 
-    possible = [(reading, paired) for reading in readings if (paired := pairing_of(reading)).is_possible]
-    most = max((len(reading.moments) for reading, _ in possible), default=0)  # freezing is rarer than training
-    possible = [(reading, paired) for reading, paired in possible if len(reading.moments) == most]
-    reading, paired = possible[0] if possible else (readings[0], WeightOrder(None, is_possible=False))
+    possible = [(division, order) for division in divisions if (order := order_of(division)).is_possible]
+    most = max((len(division.moments) for division, _ in possible), default=0)  # freezing is rarer than training
+    possible = [(division, order) for division, order in possible if len(division.moments) == most]
+    division, order = possible[0] if possible else (divisions[0], WeightOrder(None, is_possible=False))
     if len(possible) != 1:
-        paired = paired._replace(variables=None)
-        hints = Hints()  # the order of the weights would not tell which reading is right
+        order = order._replace(variables=None)
+        hints = Hints()  # the order of the weights would not tell which division is right
 
-    if reading.rate:
-        adam.settings["learning_rate"] = source.number(reading.rate)
-        adam.setting_keys["learning_rate"] = reading.rate
-    rows = _rows(source, reading, compiled)
-    if not compiled.config and reading.extra_lists:
+    if division.rate:
+        adam.settings["learning_rate"] = source.number(division.rate)
+        adam.setting_keys["learning_rate"] = division.rate
+    rows = _rows(source, division, compiled)
+    if not compiled.config and division.extra_lists:
         adam.assumed.append("step")  # with accumulators, the counter counts batches
-    weight_order.record(source, inventory, adam, rows, paired, hints)
+    return weight_order.assign(source, adam, rows, order, hints)
 
 
-def _rows(source: Source, reading: _Reading, compiled: Compiled) -> list[VariableSlots]:
+def _rows(source: Source, division: _Division, compiled: Compiled) -> list[VariableSlots]:
     kinds = ["average", "accumulator"]
-    if len(reading.extra_lists) == 1:
+    if len(division.extra_lists) == 1:
         if compiled.config:
             kinds = ["average" if compiled.config.get("use_ema") else "accumulator"]
         else:  # accumulators are zero after each update, and averages never are; other numbers prove nothing
-            are_zero = not any(source.tensors[key].load().any() for key in reading.extra_lists[0])
+            are_zero = not any(source.tensors[key].load().any() for key in division.extra_lists[0])
             kinds = ["accumulator" if are_zero else "unidentified"]
     return [
-        VariableSlots(moments, **{kind: keys[position] for kind, keys in zip(kinds, reading.extra_lists)})
-        for position, moments in enumerate(reading.moments)
+        VariableSlots(moments, **{kind: keys[position] for kind, keys in zip(kinds, division.extra_lists)})
+        for position, moments in enumerate(division.moments)
     ]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
 from tfadam.checkpoint._optimizers.classes import Rule
-from tfadam.checkpoint._optimizers.inventory import AdamRecord, Inventory, SlotKeys, Topic
+from tfadam.checkpoint._optimizers.inventory import Inventory, SlotKeys, Topic
 from tfadam.checkpoint._optimizers.keras import optimizer_config
 from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
 
@@ -18,16 +18,15 @@ _SETTING_OF_VARIABLE = {
 }
 
 
-def adam(
+def find(
     source: Source,
-    inventory: Inventory,
     name: str,
     class_name: str,
     scalars: Mapping[str, str],
     slots: Mapping[str, Mapping[str, str]],
     compiled: Compiled | None = None,
-) -> AdamRecord | None:
-    """Add the optimizer to the inventory, and return it if it is Adam.
+) -> Inventory:
+    """Returns the inventory of one such optimizer, Adam or not.
 
     `scalars` has the keys of its own variables by name, and `slots` those of each variable's slots. `compiled`
     is its configuration, if a SavedModel has one.
@@ -41,8 +40,7 @@ def adam(
         or "beta_2" not in scalars
         or not (rule is Rule.ADAM or has_only_adams_variables)
     ):
-        inventory.not_adam(class_name or name)
-        return None
+        return Inventory.of_another_rule(class_name or name)
 
     config = {variable: source.number(key) for variable, key in scalars.items() if variable != "iter"}
     if any("vhat" in kinds for kinds in slots.values()):
@@ -64,5 +62,4 @@ def adam(
         adam.lacks(Topic.DECAY_EXCLUSIONS)
     elif classes.plain(class_name) == "adamw" and "weight_decay" not in described.config:
         adam.lacks(Topic.DECAY, "The weight decay came from a schedule or a function, which is not stored.")
-    inventory.add(adam, is_named_adam=rule is Rule.ADAM)
-    return adam
+    return Inventory.of_adam(adam, is_named_adam=rule is Rule.ADAM)

@@ -98,34 +98,34 @@ def fits_the_hint(source: Source, rows: Sequence[VariableSlots], hints: Hints) -
     return source.shapes(hints.trainable) == source.shapes([row.moments.m for row in rows])
 
 
-def record(
-    source: Source,
-    inventory: Inventory,
-    adam: AdamRecord,
-    rows: Sequence[VariableSlots],
-    variables: Sequence[str | None],
-    hints: Hints,
-) -> None:
-    """The caller's `trainable` replaces the variables that the file suggests, if its shapes fit."""
+def assign(
+    source: Source, adam: AdamRecord, rows: Sequence[VariableSlots], variables: Sequence[str | None], hints: Hints
+) -> Inventory:
+    """Enters each variable's slots in the record, and returns what is left. The caller's `trainable` goes first."""
+    notes = []
     if hints.trainable is not None and fits_the_hint(source, rows, hints):
         variables = hints.trainable
     elif hints.trainable is not None:
-        inventory.notes.append(f"trainable does not have the shapes of the moments of {adam.name!r}.")
-    adam.settings["amsgrad"] = any(row.moments.vhat for row in rows) or adam.settings.get("amsgrad", False)
+        notes.append(f"trainable does not have the shapes of the moments of {adam.name!r}.")
+    placed = {variable: row for variable, row in zip(variables, rows) if variable is not None}
+    lost = [row for variable, row in zip(variables, rows) if variable is None]
 
-    lost = 0
-    for variable, row in zip(variables, rows):
-        if variable is None:
-            inventory.unpaired += row.moments.all()
-            lost += 1
-            continue
-        adam.slots[variable] = row.moments
-        if row.average:
-            inventory.averages[variable] = row.average
-        if row.accumulator:
-            adam.accumulators[variable] = row.accumulator
-        if row.unidentified:
-            adam.unidentified[variable] = row.unidentified
+    adam.settings["amsgrad"] = any(row.moments.vhat for row in rows) or adam.settings.get("amsgrad", False)
+    adam.slots |= {variable: row.moments for variable, row in placed.items()}
+    adam.accumulators |= {variable: row.accumulator for variable, row in placed.items() if row.accumulator}
+    adam.unidentified |= {variable: row.unidentified for variable, row in placed.items() if row.unidentified}
+    _note_further_slots(adam, rows)
+    if lost and Topic.PAIRING not in adam.unsupported:
+        cause = f"the file cannot tell which weights {len(lost)} moments of {adam.name!r} belong to"
+        notes.append(note_ambiguity(adam, cause))
+    return Inventory(
+        unpaired=[key for row in lost for key in row.moments.all()],
+        notes=notes,
+        averages={variable: row.average for variable, row in placed.items() if row.average},
+    )
+
+
+def _note_further_slots(adam: AdamRecord, rows: Sequence[VariableSlots]) -> None:
     if any(row.unidentified for row in rows):
         adam.lacks(
             Topic.AVERAGES,
@@ -136,16 +136,15 @@ def record(
         adam.lacks(Topic.AVERAGES)
     if any(row.accumulator for row in rows):
         adam.lacks(Topic.ACCUMULATION)
-    if lost and Topic.PAIRING not in adam.unsupported:
-        note_ambiguity(inventory, adam, f"the file cannot tell which weights {lost} moments of {adam.name!r} belong to")
 
 
-def note_ambiguity(inventory: Inventory, adam: AdamRecord, cause: str) -> None:
+def note_ambiguity(adam: AdamRecord, cause: str) -> str:
+    """Notes in the record that its moments may belong to other weights, and returns the sentence."""
     sentence = (
         f"The pairing is ambiguous: {cause}. Give the weights' keys in the model's order as trainable (--trainable)."
     )
-    inventory.notes.append(sentence)
     adam.lacks(Topic.PAIRING, sentence)
+    return sentence
 
 
 def add_own_clock(source: Source, adam: AdamRecord, keys: Sequence[str]) -> None:

@@ -39,16 +39,16 @@ class _SearchTooLongError(Exception):
     pass
 
 
-def pairing(source: Source, chains: Sequence[Chain], rows: Sequence[VariableSlots]) -> WeightOrder:
+def find(source: Source, chains: Sequence[Chain], rows: Sequence[VariableSlots]) -> WeightOrder:
     try:
-        return _pairing(source, chains, rows)
+        return _find(source, chains, rows)
     except _SearchTooLongError:
         return WeightOrder(
             None, is_possible=True, doubt=f"the search for their order was stopped after {_MOST_VISITS:,} tries"
         )
 
 
-def _pairing(source: Source, chains: Sequence[Chain], rows: Sequence[VariableSlots]) -> WeightOrder:
+def _find(source: Source, chains: Sequence[Chain], rows: Sequence[VariableSlots]) -> WeightOrder:
     wanted = source.shapes([row.moments.m for row in rows])
 
     def has_the_shape(key: str, position: int) -> bool:
@@ -81,19 +81,16 @@ def _pairing(source: Source, chains: Sequence[Chain], rows: Sequence[VariableSlo
     return WeightOrder(by_flags[0], is_possible=True, doubt=doubt)
 
 
-def record(
-    source: Source,
-    inventory: Inventory,
-    adam: AdamRecord,
-    rows: Sequence[VariableSlots],
-    paired: WeightOrder,
-    hints: Hints,
-) -> None:
-    if paired.doubt and not slot_lists.fits_the_hint(source, rows, hints):
-        if paired.variables:
+def assign(
+    source: Source, adam: AdamRecord, rows: Sequence[VariableSlots], order: WeightOrder, hints: Hints
+) -> Inventory:
+    """Enters the slots in the record in this order, with any doubt about it."""
+    notes = []
+    if order.doubt and not slot_lists.fits_the_hint(source, rows, hints):
+        if order.variables:
             adam.assumed.append("pairing")
-        slot_lists.note_ambiguity(inventory, adam, paired.doubt)
-    slot_lists.record(source, inventory, adam, rows, paired.variables or [None] * len(rows), hints)
+        notes.append(slot_lists.note_ambiguity(adam, order.doubt))
+    return Inventory(notes=notes) | slot_lists.assign(source, adam, rows, order.variables or [None] * len(rows), hints)
 
 
 class _Partial(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from tfadam._state import Array
 from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
 from tfadam.checkpoint._formats.source import Source
-from tfadam.checkpoint._optimizers.inventory import AdamRecord, Constraint, Inventory, Topic
+from tfadam.checkpoint._optimizers.inventory import AdamRecord, Constraint, Inventory, Penalty, Topic
 from tfadam.checkpoint._optimizers.tf1_graph import updates
 from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
 from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
@@ -59,19 +59,21 @@ class TrainingGraph:
                 writers[variable.key].append(node)
         return writers
 
-    def add_to(self, inventory: Inventory) -> None:
-        """Completes inventory whose moments have found their variables."""
+    def complete(self, inventory: Inventory) -> Inventory:
+        """Adds the graph's settings to each Adam, whose moments have their variables. Returns the rest."""
+        penalties: list[Penalty] = []
+        constraints: list[Constraint] = []
         for adam in inventory.optimizers:
             own = [update for variable, keys in adam.slots.items() for update in self._updates_of(variable, keys.m)]
             if adam.powers:
                 self._add_settings(adam, own)
             if own:
                 self._add_gradients(adam, own)
-                penalties = [each for update in own for each in self._backpropagation.penalties(update)]
+                found = [each for update in own for each in self._backpropagation.penalties(update)]
                 is_partitioned = any(update.variable.name != update.variable.key for update in own)
-                inventory.penalties += list(dict.fromkeys(penalties)) if is_partitioned else penalties
-            self._add_other_writers(inventory, adam, own)
-        self._add_other_optimizers(inventory)
+                penalties += dict.fromkeys(found) if is_partitioned else found
+            constraints += self._sort_other_writers(adam, own)
+        return Inventory(penalties=penalties, constraints=constraints, trained_otherwise=self._other_rules(inventory))
 
     def _updates_of(self, variable: str, m: str) -> list[AdamUpdate]:
         """Under a scope, the slots of a partitioned variable have other names in the graph than in the checkpoint."""
@@ -139,7 +141,9 @@ class TrainingGraph:
             "one of the three standard clips.",
         )
 
-    def _add_other_writers(self, inventory: Inventory, adam: AdamRecord, own: Sequence[AdamUpdate]) -> None:
+    def _sort_other_writers(self, adam: AdamRecord, own: Sequence[AdamUpdate]) -> list[Constraint]:
+        """Adds a weight decay to the settings, and returns whatever else writes to Adam's variables."""
+        constraints = []
         by_adam = {update.writer for every in self._updates.values() for update in every}
         by_variable = {update.variable.name: update for update in own}
         decays: dict[str, DecayShare] = {}
@@ -155,9 +159,7 @@ class TrainingGraph:
                 if decay:
                     decays[variable] = decay
                 elif update or not self._reads(writer, keys.m):
-                    inventory.constraints.append(
-                        Constraint((), variable, f"the assignment {writer.name!r} ({writer.op})")
-                    )
+                    constraints.append(Constraint((), variable, f"the assignment {writer.name!r} ({writer.op})"))
                 elif adam.powers:
                     adam.lacks(Topic.CLASS, f"The graph updates {variable!r} by other operations than Adam's.")
         if decays:
@@ -167,11 +169,14 @@ class TrainingGraph:
                 adam.settings["weight_decay"] *= next(iter(decays.values())).sign
             if excluded := [variable for variable in adam.slots if variable not in decays]:
                 adam.settings["exclude_from_weight_decay"] = excluded
+        return constraints
 
     def _reads(self, writer: NodeDef, m: str) -> bool:
         return any(self._graph.nodes[each.node].key == m for each in self._graph.ancestors(writer.inputs[-1], most=200))
 
-    def _add_other_optimizers(self, inventory: Inventory) -> None:
+    def _other_rules(self, inventory: Inventory) -> dict[str, str]:
+        """Returns, by variable, what trains it apart from Adam."""
+        rules = {}
         with_moments = {variable for adam in inventory.optimizers for variable in adam.slots}
         from_gradients = self._graph.computed_from(self._backpropagation.holds)
         for variable, writers in self._writers.items():
@@ -180,9 +185,10 @@ class TrainingGraph:
             for writer in writers:
                 rule = _OPTIMIZER_OP.fullmatch(writer.op)
                 if rule and not rule["rule"].startswith("Adam"):
-                    inventory.trained_otherwise[variable] = rule["rule"].replace("GradientDescent", "SGD")
+                    rules[variable] = rule["rule"].replace("GradientDescent", "SGD")
                 elif not rule and variable not in with_moments and writer.inputs[-1].node in from_gradients:
-                    inventory.trained_otherwise[variable] = f"SGD or the like, in {writer.name!r}"
+                    rules[variable] = f"SGD or the like, in {writer.name!r}"
+        return rules
 
     def lookup_strategy(self, key: str) -> str | None:
         """Returns how `embedding_lookup` spreads ids over the parts of a variable. None if it does so in both ways."""
