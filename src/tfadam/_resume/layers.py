@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 LOOSE = ""  # the role of a tensor that belongs to no known kind of layer
 ATTENTION_OUTPUT = "attention's output"  # a word for the layer that each framework names differently
-STATISTICS = ("moving_mean", "moving_variance")
 
 
 class Kind(enum.Enum):

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._resume import layouts
-from tfadam._resume.layers import LOOSE, STATISTICS, Constant, Kind, Layer, Part
+from tfadam._resume.layers import LOOSE, Constant, Kind, Layer, Part
 from tfadam._resume.layouts import Index, Layout
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._state import Array, Shape
+from tfadam.checkpoint._optimizers.untrained import STATISTICS
 
 _NEUTRAL_VALUES = {"gamma": 1.0, "beta": 0.0}
 _MUST_AGREE = ("heads", "is_transposed", "recurrent_activation")

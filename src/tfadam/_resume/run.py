@@ -12,7 +12,7 @@ from tfadam._resume import clipping, exclusions, open_points, pairing, penalties
 from tfadam._resume import settings as run_settings
 from tfadam._resume.clipping import Share
 from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.layers import STATISTICS, Model
+from tfadam._resume.layers import Model
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import Accept, OpenPoint, Word
@@ -22,6 +22,7 @@ from tfadam._settings import Settings
 from tfadam._state import AdamState, Array
 from tfadam.checkpoint import _read, _tensors
 from tfadam.checkpoint._optimizers.inventory import AdamRecord
+from tfadam.checkpoint._optimizers.untrained import STATISTICS
 from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam
 from tfadam.checkpoint._tensors import Tensors
 

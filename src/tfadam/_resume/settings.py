@@ -13,12 +13,11 @@ from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._settings import CLIP_LIMITS, Settings
 from tfadam._state import AdamState
 from tfadam.checkpoint import _read
-from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX
 from tfadam.checkpoint._optimizers.classes import Rule
 from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._optimizers.keras import optimizer_config
+from tfadam.checkpoint._optimizers.untrained import is_global_step
 from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.checkpoint._tensors import StoredTensor
 
 EXCLUSIONS = "exclude_from_weight_decay"
 _OTHER_SPELLINGS = {
@@ -63,10 +62,6 @@ def with_given_betas(state: StoredAdam, given: Mapping[str, Any]) -> StoredAdam:
     adam = dataclasses.replace(origin.adam, settings=origin.adam.settings | betas)
     again = _read.stored_adam(origin._replace(adam=adam))
     return again if again.step is not None or state.step is None else state
-
-
-def is_global_step(key: str, stored: StoredTensor) -> bool:
-    return stored.is_scalar and key.removesuffix(VARIABLE_SUFFIX).rpartition("/")[2] == "global_step"
 
 
 def _have_underflowed(state: StoredAdam) -> bool:

@@ -17,9 +17,9 @@ from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
 from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
 from tfadam.checkpoint._formats.source import Naming, Source
 from tfadam.checkpoint._optimizers.keras import h5, layer_groups
+from tfadam.checkpoint._optimizers.untrained import is_bookkeeping
 from tfadam.checkpoint._read import Contents
 
-_NOT_OF_THE_MODEL = re.compile(r"(^|/)(_?\w*metrics\w*|keras_api|ExponentialMovingAverage)/")
 _LISTED_LAYER = re.compile(r"layer_with_weights-(\d+)")
 # Attributes by which Keras and its optimizers reach a variable a second time.
 _DETOURS = re.compile(
@@ -39,7 +39,7 @@ def variables_in(contents: Contents) -> list[Variable]:
         key: stored.shape
         for key, stored in contents.weights.items()
         if key in trained
-        or (stored.is_float and stored.shape and key not in inventory.variable_of and not _NOT_OF_THE_MODEL.search(key))
+        or (stored.is_float and stored.shape and key not in inventory.variable_of and not is_bookkeeping(key))
     }
     if source.naming is Naming.OBJECT_GRAPH:
         adam = _of_object_graph(source, shapes)

@@ -6,12 +6,13 @@ from typing import Any
 
 from tfadam._messages import listed
 from tfadam._resume import report
-from tfadam._resume.layers import STATISTICS, Kind, Model
+from tfadam._resume.layers import Kind, Model
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._settings import CLIP_LIMITS, Settings
 from tfadam.checkpoint import _read
 from tfadam.checkpoint._optimizers.inventory import Topic
+from tfadam.checkpoint._optimizers.untrained import STATISTICS
 from tfadam.checkpoint._read import Contents, StoredAdam
 
 _AS_PLAIN_ADAM = "tfadam goes on as plain Adam."

@@ -20,6 +20,7 @@ from tfadam._state import Array
 from tfadam.checkpoint import _destination, _formats, _output, _read, _tensors, _write
 from tfadam.checkpoint._formats.source import Draft, Naming
 from tfadam.checkpoint._optimizers.inventory import Topic
+from tfadam.checkpoint._optimizers.untrained import is_global_step
 from tfadam.checkpoint._read import Contents, StoredAdam
 from tfadam.checkpoint._tensors import StoredTensor, Tensors
 
@@ -134,7 +135,7 @@ def _advance_global_step(
     """Adds the steps taken since. It need not be Adam's own count: two optimizers may both advance it."""
     source = like.source
     own_counter = _read.record_of(state).counter if state else None
-    keys = [key for key in like.weights if settings.is_global_step(key, source.tensors[key]) and key != own_counter]
+    keys = [key for key in like.weights if is_global_step(key, source.tensors[key]) and key != own_counter]
     if not keys:
         return []
     before: int | None = 0

@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,12 +14,11 @@ from tfadam.checkpoint._edits.edited import Edited
 from tfadam.checkpoint._formats.source import Naming
 from tfadam.checkpoint._optimizers import name_based
 from tfadam.checkpoint._optimizers.inventory import Hints
+from tfadam.checkpoint._optimizers.untrained import GLOBAL_STEP, is_global_step, is_statistic
 from tfadam.checkpoint._read import Contents
 from tfadam.checkpoint._tensors import StoredTensor
 
 _DEFAULT_BETAS = {"beta1": 0.9, "beta2": 0.999}
-_NEVER_TRAINED = ("moving_mean", "moving_variance", "ExponentialMovingAverage")
-_GLOBAL_STEP = re.compile(r"(.*/)?global_step")
 
 
 def reset(
@@ -75,7 +73,7 @@ def _check_can_restart(contents: Contents, betas: Sequence[float] | None, global
                 f"fresh powers are the run's betas, which are not stored, and the powers of {adam.name!r} do not "
                 "show them to be 0.9 and 0.999. Give them with --betas."
             )
-        counts_in_global_step = adam.counter and _GLOBAL_STEP.fullmatch(adam.counter)
+        counts_in_global_step = adam.counter and is_global_step(adam.counter, contents.source.tensors[adam.counter])
         if counts_in_global_step and adam.settings["variant"] != "bert" and global_step != 0:
             raise ValueError(
                 f"{adam.name!r} counts its steps in global_step, so zero moments need --global-step 0. "
@@ -87,7 +85,7 @@ def _chosen(contents: Contents, patterns: Sequence[str]) -> list[str]:
     floats = [key for key, stored in contents.weights.items() if stored.is_float]
     if not patterns:
         shadows = contents.inventory.variable_of
-        return [key for key in floats if key.rpartition("/")[2] not in _NEVER_TRAINED and key not in shadows]
+        return [key for key in floats if not is_statistic(key) and key not in shadows]
     matches = {
         pattern: [pattern] if pattern in floats else [key for key in floats if fnmatch.fnmatchcase(key, pattern)]
         for pattern in patterns
@@ -112,7 +110,7 @@ def _restart_clocks(
 ) -> list[str]:
     optimizers = contents.inventory.optimizers
     for adam in optimizers:
-        if adam.counter and not _GLOBAL_STEP.fullmatch(adam.counter):
+        if adam.counter and not is_global_step(adam.counter, tensors[adam.counter]):
             tensors[adam.counter] = _tensors.zeros_like(tensors[adam.counter])
     settings_by_powers = {tuple(adam.powers): adam.settings for adam in optimizers if adam.powers}
     needs_powers = has_new_slots or any(adam.settings["variant"] == "tf1" for adam in optimizers)
@@ -129,10 +127,10 @@ def _restart_clocks(
 
 
 def _set_global_step(contents: Contents, tensors: dict[str, StoredTensor], value: int | None) -> list[str]:
-    keys = [key for key, stored in tensors.items() if _GLOBAL_STEP.fullmatch(key) and stored.is_scalar]
+    keys = [key for key, stored in tensors.items() if is_global_step(key, stored)]
     if value is None:
         return [f"{key} stays at {contents.source.number(key):.0f}; --global-step sets it." for key in keys]
-    keys = ["global_step"] if "global_step" in keys or not keys else keys
+    keys = [GLOBAL_STEP] if GLOBAL_STEP in keys or not keys else keys
     if len(keys) > 1:
         raise ValueError(f"there are several counters, {listed(keys)}. Rename the one to set to 'global_step'.")
     (key,) = keys

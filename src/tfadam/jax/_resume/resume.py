@@ -10,13 +10,13 @@ import numpy as np
 from tfadam import _state
 from tfadam._resume import report, run
 from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.layers import STATISTICS
 from tfadam._resume.links import Link
 from tfadam._resume.open_points import Accept
 from tfadam._resume.report import Report
 from tfadam._resume.run import Path, Run
 from tfadam._settings import Settings
 from tfadam._state import Array
+from tfadam.checkpoint._optimizers.untrained import STATISTICS
 from tfadam.jax._optimizer import Transformation, adam
 from tfadam.jax._resume.description import describe
 from tfadam.jax._resume.tracing import Apply

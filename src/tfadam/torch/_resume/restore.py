@@ -10,12 +10,13 @@ from tfadam import _state
 from tfadam._messages import listed
 from tfadam._resume import clipping, corrections, differences, open_points, pairing, report, run, settings
 from tfadam._resume.corrections import Corrections, Layouts, Names
-from tfadam._resume.layers import STATISTICS, Model
+from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import Accept, OpenPoint, Word
 from tfadam._settings import Settings
 from tfadam._state import AdamState
 from tfadam.checkpoint import Checkpoint, StoredAdam
+from tfadam.checkpoint._optimizers.untrained import STATISTICS
 from tfadam.checkpoint._read import Contents, contents_of
 from tfadam.torch import _clocks, _groups
 from tfadam.torch._optimizer import Adam, continue_from, groups_as_given, our_optimizer

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tfadam.checkpoint import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._optimizers import untrained
 from tfadam.checkpoint._optimizers.classes import Rule
 from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory, SlotKeys
 from tfadam.checkpoint._optimizers.keras import optimizer_config, slot_lists, weight_order
@@ -17,7 +18,6 @@ from tfadam.checkpoint._optimizers.keras.weight_order import LayerWeights
 _GROUP = "optimizer_weights"
 _COUNTER = re.compile(r"(.*/)?iter(ations?)?(_\d+)?(:0)?")
 _OWN_CLOCK = re.compile(r".*/(beta[12]_power|count_is_known)")
-_NEVER_TRAINED = re.compile(r"(^|/)moving_(mean|variance)|_running_(mean|std)")
 _LOSS_SCALE_ROLES = {"dynamic_scale": "scale", "step_counter": "good_steps"}
 
 
@@ -108,7 +108,7 @@ def _assign_by_position(
     inventory = Inventory()
     if any(source.tensors[key].shape for key in keys) and not rows:
         inventory = Inventory.of_unknown_order(_GROUP, keys)
-    trainable = [weight for weight in weights if not _NEVER_TRAINED.search(weight.name)]
+    trainable = [weight for weight in weights if not untrained.is_statistic(weight.name)]
     orders = [trainable, sorted(trainable, key=lambda weight: weight.name)]
     if optimizer_config.version_numbers(keras_version) < [2, 0, 7]:  # early versions sorted by name
         orders.reverse()

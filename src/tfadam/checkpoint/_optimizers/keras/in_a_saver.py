@@ -10,6 +10,7 @@ from tfadam.checkpoint._optimizers.classes import Rule
 from tfadam.checkpoint._optimizers.inventory import AdamRecord, Inventory
 from tfadam.checkpoint._optimizers.keras import optimizer_config, optimizer_v2
 from tfadam.checkpoint._optimizers.slot_names import SlotName
+from tfadam.checkpoint._optimizers.untrained import GLOBAL_STEP, is_global_step
 
 _SLOTS = {
     "m", "v", "vhat", "accumulator", "linear", "rms", "mg", "momentum", "accum_grad", "accum_var", "slow", "average",
@@ -85,7 +86,7 @@ def _unnamed_slots(source: Source) -> Inventory:
 
 def count_by_global_step(source: Source, adam: AdamRecord) -> None:
     """An Estimator makes `global_step` its optimizer's counter, and BERT's optimizer has no other."""
-    if "global_step" in source.tensors and source.tensors["global_step"].is_scalar:
-        adam.counter = "global_step"
+    if GLOBAL_STEP in source.tensors and is_global_step(GLOBAL_STEP, source.tensors[GLOBAL_STEP]):
+        adam.counter = GLOBAL_STEP
         adam.step = source.count(adam.counter)
         adam.assumed.append("step")

@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeAlias
 
 from tfadam.checkpoint._formats.keras_config import KerasLayer
 from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._optimizers import untrained
 from tfadam.checkpoint._optimizers.keras.weight_order import Chain, LayerWeights
 
 # The parts of Keras's own layers, in the order of their weights.
 _SUBLAYERS = ("querydense", "keydense", "valuedense", "outputdense", "forwardlayer", "backwardlayer")
-_MOVING_STATISTICS = 2
 
 
 class PathPart(NamedTuple):
@@ -97,9 +97,8 @@ def _trainable_keys_by_layer(source: Source, groups: Mapping[str, list[str]]) ->
         path = path_of(group)
         names = [step.name for step in path]
         keys = [key for key in all_keys if source.tensors[key].is_float]
-        if names[-1].endswith("batchnormalization"):
-            keys = keys[:-_MOVING_STATISTICS]
-        if not keys or names[-1] == "normalization" or any("metric" in name for name in names):
+        keys = keys[: len(keys) - untrained.untrained_at_the_end(names, len(keys))]
+        if not keys:
             continue
         depth = next((depth for depth, name in enumerate(names) if name in _SUBLAYERS), len(path))
         rank = _SUBLAYERS.index(names[depth]) if depth < len(path) else 0
