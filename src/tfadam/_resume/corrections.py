@@ -159,7 +159,7 @@ def with_given_layout(link: Link, corrections: Corrections, keeps_place: bool) -
     return link._replace(layout=layout, where=link.where if keeps_place else (), doubt="", reorders_features=False)
 
 
-def misfit(link: Link, stored_shapes: Mapping[str, Shape], model: Model) -> str | None:
+def misfit(link: Link, stored_shapes: Mapping[str, Shape], model_shapes: Mapping[str, Shape]) -> str | None:
     """Why the link cannot be followed, if it cannot."""
     if link.doubt:
         return f"the layout from {link.key!r} to {link.name!r} cannot be told: {link.doubt}. Give it in layouts"
@@ -168,7 +168,7 @@ def misfit(link: Link, stored_shapes: Mapping[str, Shape], model: Model) -> str 
         result = link.layout.shape_of_result(shape)
     except (ValueError, IndexError) as error:
         return f"{link.key!r} does not fit {link.name!r}: its shape is {shape} ({error})"
-    wanted = shape_at(model.shapes[link.name], link.where)
+    wanted = shape_at(model_shapes[link.name], link.where)
     if result != wanted:
         return f"{link.key!r} has shape {result} in the model's layout, but {link.name!r} has shape {wanted}"
     return None

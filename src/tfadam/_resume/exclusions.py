@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection
 
 from tfadam._messages import listed
-from tfadam._resume import pairing, report, stored_layers, variables
+from tfadam._resume import copying, stored_layers, variables
 from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
+from tfadam._resume.refusals import misfit_error
 from tfadam._resume.settings import EXCLUSIONS
 from tfadam.checkpoint._formats.source import Naming
 from tfadam.checkpoint._optimizers.keras import h5, layer_groups
@@ -30,10 +31,10 @@ def not_decayed(
                 f"{EXCLUSIONS} has {listed(patterns)}, which no weight's name contains. The run's variables had names "
                 f"such as {listed(dict.fromkeys(written.values()), 3)}. Nothing was changed."
             )
-    for name, links in report.by_name(matched.links).items():
+    for name, links in copying.by_name(matched.links).items():
         if len({link.key in keys for link in links}) > 1 and name not in names:
             problem = f"only some of {listed(link.key for link in links)} decay, but {name!r} holds them all"
-            raise pairing.misfit_error(contents, [problem])
+            raise misfit_error(contents, [problem])
     return names | {link.name for link in matched.links if link.key in keys}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from tfadam._graph import OPERATIONS
-from tfadam._resume import report
+from tfadam._resume import copying
 from tfadam._resume.forced import Lookalikes
 from tfadam._resume.layers import Model
 from tfadam._resume.links import Evidence, Links
@@ -70,17 +70,16 @@ class Expectation:
             link if link.evidence is Evidence.OUTPUTS else link._replace(evidence=Evidence.EXPECTED)
             for link in found.links
         ]
-        notes = [note for note in found.notes if "nchecked" not in note]
-        return found._replace(links=links, notes=[*notes, "The model gives the expected outputs."])
+        return found._replace(links=links, notes=[*found.notes, "The model gives the expected outputs."], unchecked=())
 
     def _outputs(self, made: Links | Match, example: Sequence[Array]) -> list[Array]:
-        links = report.by_name(made.links)
+        links = copying.by_name(made.links)
         constants = {each.name: each.value for each in made.constants}
 
         def weight(name: str) -> Array:
             if name in links:
                 return np.array(
-                    report.assembled(links[name], self._weights, self._model.shapes[name], True), np.float32
+                    copying.assembled(links[name], self._weights, self._model.shapes[name], True), np.float32
                 )
             return constants[name].astype(np.float32) if name in constants else self._forward.own_weight(name)
 

@@ -37,7 +37,8 @@ class Match(NamedTuple):
     problems: list[str]  # if there are any, the links are incomplete
     flagged_frozen: set[str]  # the names of the weights whose stored layer is not trainable
     undecided: Sequence[Lookalikes] = ()  # layers that could be paired in several ways
-    notes: Sequence[str] = ()  # what is unchecked, and what the model leaves to its loss or its loader
+    notes: Sequence[str] = ()  # such as what the model leaves to its loss or its loader
+    unchecked: Sequence[str] = ()  # sentences on what no numbers have compared
 
 
 def automatic(stored: StoredModel, model: Model, corrections: Corrections, proven: Links) -> Match:
@@ -273,7 +274,7 @@ def _link_by_given_layouts(
         for key in keys
         for name in names
         if (layout := corrections.layouts.get(key) or corrections.layouts.get(name))
-        and not given.misfit(link := Link(key, name, LOOSE, layout), stored.shapes, model)
+        and not given.misfit(link := Link(key, name, LOOSE, layout), stored.shapes, model.shapes)
     ]
     uses = Counter(end for link in fitting for end in (("key", link.key), ("name", link.name)))
     made.links += [link for link in fitting if uses["key", link.key] == uses["name", link.name] == 1]
@@ -304,7 +305,7 @@ def _finished(made: Links, stored: StoredModel, model: Model, corrections: Corre
     for link in made.links:
         if link.reorders_features and stored.may_flatten_channels_first and link.evidence is not Evidence.OUTPUTS:
             link = link._replace(doubt="the stored model moves its channels, so its features may be in either order")
-        if misfit := given.misfit(link, stored.shapes, model):
+        if misfit := given.misfit(link, stored.shapes, model.shapes):
             found.append(misfit)
     used = {end for link in made.links for end in (link.key, link.name)}
     if unused := [

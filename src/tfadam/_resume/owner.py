@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from tfadam._messages import listed
 from tfadam._resume.corrections import Corrections
 from tfadam._resume.layers import Layer, Model
+from tfadam._resume.refusals import misfit_error
 from tfadam._resume.vocabulary import Vocabulary
 from tfadam.checkpoint._read import Contents, StoredAdam
 
@@ -71,27 +72,35 @@ def _common_scope(layers: Sequence[Layer]) -> str:
     return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
-def owner_of(contents: Contents, keys: set[str], problems: list[str]) -> StoredAdam | None:
-    """The one Adam that trains these weights, if there is one."""
-    owners = [state for state in contents.optimizers if not keys.isdisjoint(state.m)]
-    if contents.inventory.unpaired and not (len(owners) == 1 and _has_only_others_unpaired(contents, owners[0], keys)):
-        problems.append(f"{' '.join(contents.inventory.notes)} Then pass what tfadam.checkpoint.read returns")
-        return None
+def owner_of(contents: Contents, keys: set[str]) -> StoredAdam | None:
+    """Returns the one Adam that trains these weights, or None if there is none. It raises if several may."""
+    owners = owners_of(contents, keys)
+    if is_in_doubt(contents, owners, keys) or (contents.inventory.unpaired and len(contents.optimizers) == 1):
+        raise misfit_error(
+            contents, [f"{' '.join(contents.inventory.notes)} Then pass what tfadam.checkpoint.read returns"]
+        )
     if not owners:
         has_taken_no_step = len(contents.optimizers) == 1 and not contents.optimizers[0].m
         return contents.optimizers[0] if has_taken_no_step else None
+
     trained = {key for state in owners for key in state.m} & keys
     complete = [state for state in owners if trained <= state.m.keys()]
     exact = [state for state in complete if state.m.keys() <= keys]
-    best = exact or complete
-    if len(best) == 1:
+    if len(best := exact or complete) == 1:
         return best[0]
-    problems.append(
+    problem = (
         f"the optimizers {listed(state.name for state in owners)} each train some or all of these weights. "
         "Resume each part of the model on its own, or pass one of tfadam.checkpoint.read(path).optimizers"
     )
-    return None
+    raise misfit_error(contents, [problem])
 
 
-def _has_only_others_unpaired(contents: Contents, owner: StoredAdam, keys: set[str]) -> bool:
-    return len(contents.optimizers) > 1 and keys <= owner.m.keys()
+def owners_of(contents: Contents, keys: set[str]) -> list[StoredAdam]:
+    """Returns each Adam that has moments for any of these weights."""
+    return [state for state in contents.optimizers if not keys.isdisjoint(state.m)]
+
+
+def is_in_doubt(contents: Contents, owners: Sequence[StoredAdam], keys: set[str]) -> bool:
+    """Returns whether moments that the file cannot place may belong to these weights."""
+    are_all_placed = len(owners) == 1 and keys <= owners[0].m.keys()
+    return bool(contents.inventory.unpaired) and not are_all_placed

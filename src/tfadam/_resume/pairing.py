@@ -1,10 +1,10 @@
 """From a checkpoint and a model to the links between them: by numbers where it can, and by what is forced elsewhere."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from tfadam._graph import UnreadableError
-from tfadam._resume import architecture, keras_places, match, owner, refusals, stored_layers
+from tfadam._resume import architecture, keras_places, match, owner, stored_layers
 from tfadam._resume import corrections as given
 from tfadam._resume.corrections import Corrections, Layouts, Names
 from tfadam._resume.expected import Expectation
@@ -13,6 +13,7 @@ from tfadam._resume.links import Links
 from tfadam._resume.match import Match, StoredModel
 from tfadam._resume.open_points import Word
 from tfadam._resume.proof import Proof, Question, prove
+from tfadam._resume.refusals import misfit_error
 from tfadam.checkpoint._read import Contents, StoredAdam
 from tfadam.checkpoint._tensors import Tensors
 
@@ -41,11 +42,6 @@ def offered_by(contents: Contents) -> StoredModel:
     )
 
 
-def misfit_error(contents: Contents, found: Sequence[str]) -> ValueError:
-    heading = f"{contents.source.path} does not fit the model. Nothing was changed."
-    return ValueError("\n".join([heading, *refusals.on_one_screen(found)]))
-
-
 def resolve(contents: Contents, chosen: StoredAdam | None, model: Model, help_: Help) -> Resolved:
     """Raises if some weight has no place, or could have several."""
     offered = offered_by(contents)
@@ -57,20 +53,18 @@ def resolve(contents: Contents, chosen: StoredAdam | None, model: Model, help_: 
     model = model._replace(forward=model.forward or proof.forward)
     offered = _the_models_part(contents, chosen, offered, model, corrections, proof)
 
-    def matched(entries: dict[str, str]) -> Match:
+    def match_with(entries: dict[str, str]) -> Match:
         with_entries = corrections._replace(tensors=corrections.tensors | entries)
-        return match.automatic(offered, model, with_entries, proof.made)._replace(notes=proof.notes)
+        return match.automatic(offered, model, with_entries, proof.made)._replace(
+            notes=proof.notes, unchecked=proof.unchecked
+        )
 
-    found = expectation.chosen(matched) if expectation else matched({})
-    if found.problems:
+    matched = expectation.chosen(match_with) if expectation else match_with({})
+    if matched.problems:
         differences = [each.text for each in proof.made.open_points if each.word is Word.OUTPUTS]
         is_only_a_consequence = differences and Word.OUTPUTS not in help_.accepted and not corrections.problems
-        raise misfit_error(contents, [*differences, *found.problems[: 1 if is_only_a_consequence else None]])
-    doubts: list[str] = []
-    state = chosen or owner.owner_of(contents, {link.key for link in found.links}, doubts)
-    if doubts:
-        raise misfit_error(contents, doubts)
-    return Resolved(found, state)
+        raise misfit_error(contents, [*differences, *matched.problems[: 1 if is_only_a_consequence else None]])
+    return Resolved(matched, chosen or owner.owner_of(contents, {link.key for link in matched.links}))
 
 
 def as_named(contents: Contents, offered: StoredModel, model: Model, corrections: Corrections) -> Match:
@@ -93,11 +87,11 @@ def _proof(
     expectation: Expectation | None,
 ) -> Proof:
     if corrections.problems:
-        return Proof(Links(), [])
+        return Proof(Links())
     try:
         graph = architecture.read(contents)
     except UnreadableError as error:
-        return Proof(Links(), [f"The port is unchecked, since the file has no architecture to run: {error}."])
+        return Proof(Links(), unchecked=[f"The port is unchecked, since the file has no architecture to run: {error}."])
     for layer in offered.layers:
         for key in layer.tensor_names():
             layer.traits |= graph.traits.get(key, {})
@@ -130,7 +124,7 @@ def _the_models_part(
     if not proof.is_complete or contents.source.config:
         return offered._replace(layers=owner.network_of(contents, chosen, offered.layers, model, corrections))
     proven = {link.key for link in proof.made.links}
-    owners = [state for state in ([chosen] if chosen else contents.optimizers) if not proven.isdisjoint(state.m)]
+    owners = [state for state in owner.owners_of(contents, proven) if chosen is None or state.name == chosen.name]
     # Of two optimizers that train the model, one may train another network too.
     trained = min((set(state.m) for state in owners), key=len, default=set[str]())
     layers = [

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tfadam._resume.forced import Lookalikes
 from tfadam._resume.layers import Layer, Model
+from tfadam.checkpoint._read import Contents
 
 _MOST_SHOWN = 4
 _HOW_TO_NAME = "Say which is which in names={stored layer: the model's layer}"
@@ -56,7 +57,10 @@ def left_over(layers: Lookalikes) -> str:
     return f"{'; '.join(sentences)}. {remedy}"
 
 
-def on_one_screen(problems: Sequence[str]) -> list[str]:
-    distinct = [f"- {problem.removesuffix('.')}." for problem in dict.fromkeys(problems)]
+def misfit_error(contents: Contents, problems: Sequence[str]) -> ValueError:
+    """Returns the error that lists these problems, cut down to fit on one screen."""
+    lines = [f"- {problem.removesuffix('.')}." for problem in dict.fromkeys(problems)]
     most = _MOST_SHOWN + 1
-    return distinct if len(distinct) <= most + 1 else [*distinct[:most], f"- There are {len(distinct) - most} more."]
+    if len(lines) > most + 1:
+        lines[most:] = [f"- There are {len(lines) - most} more."]
+    return ValueError("\n".join([f"{contents.source.path} does not fit the model. Nothing was changed.", *lines]))

@@ -1,20 +1,12 @@
-"""The finished table: which stored tensor fills which parameter, and in what layout."""
+"""What `match` returns: which stored tensor fills which parameter, and in what layout."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from tfadam._resume import layouts, open_points
-from tfadam._resume.layouts import Layout
+from tfadam._resume import open_points
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint
-from tfadam._state import Array, Shape
-
-_ROWS_IN_CACHE = 128  # a transposed copy of this many at a time reads each cache line once
 
 
 class _Copy(NamedTuple):
@@ -40,7 +32,7 @@ class Report(Sequence[ReportRow]):
 
     def __init__(self, matched: Match, points: Sequence[OpenPoint]) -> None:
         self.open_points = open_points.lines(points)
-        self.notes = list(matched.notes)
+        self.notes = [*matched.notes, *matched.unchecked]
         self._rows = [
             ReportRow.of(link.key, link.name, _described(link), link.evidence.value) for link in matched.links
         ]
@@ -72,66 +64,3 @@ def _described(link: Link) -> str:
     if link.offset is not None:
         steps.append("forget_bias added")
     return ", ".join(steps) or "as it is"
-
-
-def by_name(links: Sequence[Link]) -> dict[str, list[Link]]:
-    grouped = defaultdict(list)
-    for link in links:
-        grouped[link.name].append(link)
-    return grouped
-
-
-def values(links: Sequence[Link], tensors: Mapping[str, Array], are_weights: bool) -> Iterator[tuple[Link, Array]]:
-    """What to put at each link's place. It holds one stored tensor at a time."""
-    for link in links:
-        value = link.layout.apply(tensors[link.key])
-        yield link, (value + link.offset.astype(value.dtype) if are_weights and link.offset is not None else value)
-        del value
-
-
-def assembled(links: Sequence[Link], tensors: Mapping[str, Array], shape: Shape, are_weights: bool) -> Array:
-    """One whole parameter, or one of its moments, from all of its links."""
-    if len(links) == 1 and not links[0].where:
-        ((_, value),) = values(links, tensors, are_weights)
-        return value
-    whole = np.zeros(shape, np.float64 if any(tensors[link.key].dtype == np.float64 for link in links) else np.float32)
-    for link, value in values(links, tensors, are_weights):
-        whole[link.where] = value
-    return whole
-
-
-def _through_a_view(layout: Layout, shape: Shape, value: Array) -> Array | None:
-    """Most layouts give a view, and what is written to that lands in the stored order. None if this one does not."""
-    if layout.runs_users_code:
-        return None
-    restored = np.empty(shape, value.dtype)
-    view = layout.apply(restored)
-    if not (view.ndim and view.size == restored.size and view.flags.writeable and np.may_share_memory(view, restored)):
-        return None
-    for start in range(0, len(view), _ROWS_IN_CACHE):
-        view[start : start + _ROWS_IN_CACHE] = value[start : start + _ROWS_IN_CACHE]
-    return restored
-
-
-def backwards(links: Sequence[Link], shape: Shape, parameter: Callable[[str], Array]) -> Array:
-    """One stored tensor from the parameters that it fills. A layout shows its inverse by moving the positions."""
-    first, *others = links
-    if first.layout is layouts.AS_IS and not others:
-        return parameter(first.name)[first.where]
-    size = math.prod(shape)
-    if not others and (viewed := _through_a_view(first.layout, shape, parameter(first.name)[first.where])) is not None:
-        return viewed
-    positions = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64).reshape(shape)
-    times_filled = np.zeros(size, np.uint8)
-    restored = None
-    for link in links:
-        moved = link.layout.apply(positions)
-        value = parameter(link.name)[link.where]
-        if moved.dtype.kind != "i" or (moved.size and not 0 <= moved.min() <= moved.max() < size):
-            break
-        restored = np.empty(size, value.dtype) if restored is None else restored
-        restored[moved] = value
-        times_filled[moved] += 1
-    if restored is None or (times_filled != 1).any():
-        raise ValueError(f"the layout of {first.key!r} does more than move its numbers, so it cannot be run backwards.")
-    return restored.reshape(shape)

@@ -1,89 +1,65 @@
 """A run that is ready to continue: its links, its clock, its settings, and its open points."""
 
-import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
-from tfadam._resume import clipping, exclusions, open_points, pairing, penalties, report, training
+from tfadam._resume import clipping, copying, exclusions, open_points, pairing, penalties, training
 from tfadam._resume import settings as run_settings
 from tfadam._resume.clipping import Share
 from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.keras_extras import KerasExtras
 from tfadam._resume.layers import Model
-from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import Accept, OpenPoint, Word
-from tfadam._resume.report import Report
+from tfadam._resume.refusals import misfit_error
 from tfadam._resume.settings import EXCLUSIONS
+from tfadam._resume.transfer import Transfer
 from tfadam._settings import Settings
-from tfadam._state import AdamState, Array
-from tfadam.checkpoint import _read, _tensors
-from tfadam.checkpoint._optimizers.inventory import AdamRecord
+from tfadam._state import Array
+from tfadam.checkpoint import _read
 from tfadam.checkpoint._optimizers.untrained import STATISTICS
 from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam
-from tfadam.checkpoint._tensors import Tensors
 
-Path: TypeAlias = str | os.PathLike[str] | Checkpoint | StoredAdam
+RunPath: TypeAlias = str | os.PathLike[str] | Checkpoint | StoredAdam
 
 
-class Run(NamedTuple):
-    contents: Contents
-    match: Match
+@dataclass(frozen=True)
+class Run(Transfer):
+    """A transfer, with all that it takes to build the optimizer."""
+
     state: StoredAdam | None  # None if Adam starts afresh
     clock: Clock
     settings: dict[str, Any]  # keywords of `tfadam.Adam`, and any others that the caller gave
     frozen: set[str]  # names in the model, as are the next
     not_decayed: set[str]
-    open_points: list[OpenPoint]
-    accepted: frozenset[Word]
-
-    @property
-    def weights(self) -> Mapping[str, Array]:
-        return Tensors(self.contents.source.tensors)
-
-    @property
-    def record(self) -> AdamRecord | None:
-        return _read.record_of(self.state) if self.state else None
 
     def moments(self) -> dict[str, Mapping[str, Array]]:
-        """Returns them by slot. AMSGrad that is switched on midway starts from v."""
+        """Returns the stored moments by slot. AMSGrad that is switched on midway starts from v."""
         if self.state is None:
             return {}
         stored = {"vhat": self.state.v} | _state.slots_of(self.state)
         return {slot: stored[slot] for slot in _state.slot_names(bool(self.settings.get("amsgrad")))}
 
-    def trained_links(self) -> dict[str, list[Link]]:
-        """Returns, by name in the model, the links whose stored tensor has moments."""
-        return report.by_name([link for link in self.match.links if self.state and link.key in self.state.m])
-
     def clipnorm_shares(self) -> dict[str, list[Share]]:
         return clipping.shares(self.match.links) if self.settings.get("clipnorm") is not None else {}
 
-    def report(self) -> Report:
-        return Report(self.match, [point for point in self.open_points if point.word not in self.accepted])
+    def statistics(self) -> set[str]:
+        """Returns the names of the norms' moving statistics in the model."""
+        return {link.name for link in self.match.links if link.role in STATISTICS}
 
-    def check(self) -> None:
-        """Raises unless the run can go on as it would have. After this, only a failing disk can stop the copy."""
-        check_open_points(self.contents, self.open_points, self.accepted)
-        verify(self.contents, self.match, self.state)
-
-
-def check_open_points(contents: Contents, points: list[OpenPoint], accepted: frozenset[Word]) -> None:
-    path = contents.source.path
-    if any(point.word is Word.OUTPUTS and point.word not in accepted for point in points):
-        heading = f"{path} does not fit the model. Nothing was changed."
-    else:
-        heading = f"The run from {path} may not continue as it would have. Nothing was changed."
-    open_points.check(points, accepted, heading)
+    def keras_extras(self) -> KerasExtras:
+        return KerasExtras.of(self.contents, self.state)
 
 
-def open_run(path: Path) -> tuple[Contents, StoredAdam | None]:
+def open_run(path: RunPath) -> tuple[Contents, StoredAdam | None]:
     """Returns the checkpoint, and the optimizer in it if the caller chose one."""
-    if isinstance(path, StoredAdam) and (origin := _read.origin_of(path)):
-        return _read.contents_from(origin.source, origin.inventory), path
+    if _read.is_from_a_file(path):
+        return _read.contents_of(path), path
     if isinstance(path, Checkpoint):
         return _read.contents_of(path), None
     if not isinstance(path, (str, os.PathLike)):
@@ -91,8 +67,8 @@ def open_run(path: Path) -> tuple[Contents, StoredAdam | None]:
     return _read.contents_of(_read.read(path)), None
 
 
-def prepare(
-    path: Path,
+def prepare_run(
+    path: RunPath,
     model: Model,
     *,
     expected: object,
@@ -124,7 +100,17 @@ def prepare(
         points += run_settings.assumed(contents, state, given, checked)
         if not missing:
             clock = run_settings.clock(state, run_settings.count_of(contents, state, given), checked)
-    return Run(contents, matched, state, clock, settings, frozen, not_decayed, points, accepted)
+    return Run(
+        contents=contents,
+        match=matched,
+        state=state,
+        open_points=points,
+        accepted=accepted,
+        clock=clock,
+        settings=settings,
+        frozen=frozen,
+        not_decayed=not_decayed,
+    )
 
 
 def points_of_training(
@@ -175,42 +161,11 @@ def untrained(contents: Contents, matched: Match, state: StoredAdam | None) -> s
     if state is None or not state.m:
         return frozen | matched.flagged_frozen
     trained = state.m.keys() | training.trained_otherwise(contents, matched).keys()
-    for name, links in report.by_name(matched.links).items():
+    for name, links in copying.by_name(matched.links).items():
         are_trained = {link.key in trained for link in links}
         if len(are_trained) > 1 or len({link.key in state.m for link in links}) > 1:
             problem = f"only some of {listed(link.key for link in links)} were trained, but {name!r} holds them all"
-            raise pairing.misfit_error(contents, [problem])
+            raise misfit_error(contents, [problem])
         if are_trained == {False} and links[0].role not in STATISTICS:
             frozen.add(name)
     return frozen
-
-
-@contextlib.contextmanager
-def changing_the_model(contents: Contents) -> Iterator[None]:
-    """Says plainly if the copy is cut short. Its error is no ValueError, which would mean that nothing has changed."""
-    message = (
-        f"Loading {contents.source.path} was cut short, and the model has changed: it holds only a part of the run. "
-        "Load it again before you use it."
-    )
-    try:
-        yield
-    except KeyboardInterrupt as interrupt:
-        raise KeyboardInterrupt(message) from interrupt
-    except Exception as error:
-        raise RuntimeError(f"{message} The cause: {error}") from error
-
-
-def verify(contents: Contents, matched: Match, state: AdamState | None) -> None:
-    """Reads every tensor once, so that a damaged one is met before anything has changed."""
-    keys = dict.fromkeys(link.key for link in matched.links)
-    tensors = {key: [contents.source.tensors[key]] for key in keys}
-    for moments in _state.slots_of(state).values() if state else ():
-        described = _tensors.describe(moments)
-        for key in keys.keys() & described.keys():
-            tensors[key].append(described[key])
-    for key, (weight, *its_moments) in tensors.items():
-        if not weight.is_numeric or any(moment.shape != weight.shape for moment in its_moments):
-            raise pairing.misfit_error(contents, [f"{key!r} is not numeric, or its moments have another shape"])
-        for tensor in (weight, *its_moments):
-            for _ in tensor.chunks():
-                pass

@@ -1,6 +1,5 @@
 """The settings and the clock of a resumed run: the file's, under the caller's keywords, with what remains assumed."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -55,12 +54,12 @@ def checked(settings: Mapping[str, Any]) -> Settings:
 
 def with_given_betas(state: StoredAdam, given: Mapping[str, Any]) -> StoredAdam:
     """Returns the state as it reads with the caller's betas, which also tell what its powers mean."""
-    betas = {name: float(given[name]) for name in ("beta1", "beta2") if name in given and name in state.assumed}
-    origin = _read.origin_of(state)
-    if not betas or origin is None:
+    betas: dict[str, float] = {
+        name: float(given[name]) for name in ("beta1", "beta2") if name in given and name in state.assumed
+    }
+    if not betas:
         return state
-    adam = dataclasses.replace(origin.adam, settings=origin.adam.settings | betas)
-    again = _read.stored_adam(origin._replace(adam=adam))
+    again = _read.with_settings(state, betas)
     return again if again.step is not None or state.step is None else state
 
 

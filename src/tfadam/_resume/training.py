@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tfadam._messages import listed
-from tfadam._resume import report
+from tfadam._resume import copying
 from tfadam._resume.layers import Kind, Model
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
@@ -101,7 +101,7 @@ def of_frozen_layers(
 
 def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Settings) -> Iterator[OpenPoint]:
     """A sparse gradient is more than a way to store one: lazy steps and clipping both see its slices."""
-    keys_by_name = {name: links[0].key for name, links in report.by_name(matched.links).items()}
+    keys_by_name = {name: links[0].key for name, links in copying.by_name(matched.links).items()}
     dense_tables = {
         layer.name: key
         for layer in model.layers

@@ -11,12 +11,15 @@ import numpy as np
 from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
-from tfadam._resume import differences, open_points, report, settings
+from tfadam._resume import copying, differences, open_points, owner, pairing, settings
+from tfadam._resume.corrections import Layouts, Names, misfit
+from tfadam._resume.layers import Model
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
-from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._resume.open_points import Accept, OpenPoint, Word
+from tfadam._resume.run import RunPath, open_run
 from tfadam._settings import Settings, is_plain_number
-from tfadam._state import Array
+from tfadam._state import Array, Shape
 from tfadam.checkpoint import _destination, _formats, _output, _read, _tensors, _write
 from tfadam.checkpoint._formats.source import Draft, Naming
 from tfadam.checkpoint._optimizers.inventory import Topic
@@ -28,6 +31,7 @@ from tfadam.checkpoint._tensors import StoredTensor, Tensors
 class Trained(NamedTuple):
     """What a front end tells of its run. The functions take a parameter's name."""
 
+    shapes: Mapping[str, Shape]
     weight: Callable[[str], Array]
     moments: Mapping[str, Callable[[str], Array]]  # by slot
     has_moments: set[str]
@@ -35,15 +39,49 @@ class Trained(NamedTuple):
     groups: list[Settings]
 
 
-def check_format(like: Contents) -> None:
-    if not (like.inventory.name_based or like.source.naming is Naming.OBJECT_GRAPH):
+def write_back(
+    destination: str | os.PathLike[str],
+    like: RunPath,
+    ours: Trained,
+    *,
+    latest: Match | None,
+    describe: Callable[[], Model],
+    names: Names | None,
+    layouts: Layouts | None,
+    accept: Accept,
+    force: bool,
+) -> None:
+    """Does the work of `save`. `latest` is the match by which the model was filled, and serves if it still fits."""
+    accepted = open_points.accepted_words(accept)
+    contents, chosen = open_run(like)
+    if not (contents.inventory.name_based or contents.source.naming is Naming.OBJECT_GRAPH):
         raise ValueError(
-            f"{like.source.path} is a {like.source.format} file, which save does not write. It takes a name-based "
-            "or object-based bundle as like: write one with tf.train.Checkpoint or a Saver."
+            f"{contents.source.path} is a {contents.source.format} file, which save does not write. It takes a "
+            "name-based or object-based bundle as like: write one with tf.train.Checkpoint or a Saver."
         )
+    if latest and _still_fits(latest, contents, ours.shapes):
+        matched = latest._replace(open_points=[])  # they were accepted then
+        state = chosen or owner.owner_of(contents, {link.key for link in matched.links})
+    else:
+        matched, state = pairing.resolve(contents, chosen, describe(), pairing.Help(names, layouts, accepted=accepted))
+    for constant in matched.constants:
+        if not np.array_equal(ours.weight(constant.name), constant.value):
+            raise ValueError(
+                f"{constant.name!r} has no place in {contents.source.path}, and must keep the value that resume gives "
+                "it, frozen. Nothing was written."
+            )
+    _write_bundle(destination, contents, state, matched, ours, accepted, force)
 
 
-def write(
+def _still_fits(matched: Match, contents: Contents, model_shapes: Mapping[str, Shape]) -> bool:
+    shapes = {key: tensor.shape for key, tensor in contents.source.tensors.items()}
+    return all(
+        link.key in shapes and link.name in model_shapes and not misfit(link, shapes, model_shapes)
+        for link in matched.links
+    )
+
+
+def _write_bundle(
     destination: str | os.PathLike[str],
     like: Contents,
     state: StoredAdam | None,
@@ -60,18 +98,17 @@ def write(
         links_by_key[link.key].append(link)
 
     def backwards(key: str, parameter: Callable[[str], Array]) -> StoredTensor:
-        compute = functools.partial(report.backwards, links_by_key[key], stored[key].shape, parameter)
+        compute = functools.partial(copying.backwards, links_by_key[key], stored[key].shape, parameter)
         return _tensors.computed(stored[key].dtype, stored[key].shape, compute)
 
     tensors = dict(stored) | {key: backwards(key, ours.weight) for key in links_by_key}
     moved = [key for key, links in links_by_key.items() if _has_moments(links, ours)]
-    origin = _read.origin_of(state)
     keys = [key for key in links_by_key if key in state.m] if state and state.m else moved
     slots = {slot: Tensors({key: backwards(key, moment) for key in keys}) for slot, moment in ours.moments.items()}
     new_state = _state.state_from(slots, ours.clock, ours.groups[0].variant)
 
-    if origin is not None and state is not None and (state.m or like.inventory.name_based):
-        _write.add_under_stored_names(tensors, new_state, origin)
+    if state is not None and (state.m or like.inventory.name_based):
+        _write.add_under_stored_names(tensors, new_state, like, _read.record_of(state))
     elif like.inventory.name_based:
         _write.add_under_default_names(tensors, new_state)
     else:

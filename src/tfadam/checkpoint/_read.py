@@ -1,11 +1,12 @@
 """`read`, and what it returns."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -21,14 +22,6 @@ from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory, Topic
 from tfadam.checkpoint._tensors import StoredTensor, Tensors
-
-
-class Origin(NamedTuple):
-    """Where in its checkpoint a stored optimizer lies."""
-
-    source: Source
-    inventory: Inventory
-    adam: AdamRecord
 
 
 @dataclass(eq=False, repr=False)
@@ -47,7 +40,10 @@ class StoredAdam(AdamState):
     settings: Mapping[str, Any] = field(default_factory=dict)
     assumed: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()
-    _origin: Origin | None = None
+    # Not the checkpoint's `Contents`, which lists this object: a cycle would keep its temporary files alive.
+    _source: Source | None = None
+    _inventory: Inventory | None = None
+    _record: AdamRecord | None = None
 
 
 class Contents(NamedTuple):
@@ -93,17 +89,30 @@ class Checkpoint:
         return f"<{self.format} at {self.path}: {len(self.tensors)} tensors, {len(self._contents.optimizers)} Adam>"
 
 
-def contents_of(ck: Checkpoint) -> Contents:
-    return ck._contents
+def is_from_a_file(state: object) -> TypeGuard[StoredAdam]:
+    return isinstance(state, StoredAdam) and state._record is not None
 
 
-def origin_of(state: AdamState | None) -> Origin | None:
-    return state._origin if isinstance(state, StoredAdam) else None
+def contents_of(opened: Checkpoint | StoredAdam) -> Contents:
+    """Returns the contents of a checkpoint, or of the one that an optimizer comes from."""
+    if isinstance(opened, Checkpoint):
+        return opened._contents
+    assert opened._source is not None and opened._inventory is not None
+    return _contents(opened._source, opened._inventory)
 
 
 def record_of(state: StoredAdam) -> AdamRecord:
-    assert state._origin is not None
-    return state._origin.adam
+    assert state._record is not None
+    return state._record
+
+
+def with_settings(state: StoredAdam, settings: Mapping[str, Any]) -> StoredAdam:
+    """Returns the optimizer as it would read if the file stated these too."""
+    assert state._source is not None and state._inventory is not None
+    adam = record_of(state)
+    return _stored_adam(
+        state._source, state._inventory, dataclasses.replace(adam, settings={**adam.settings, **settings})
+    )
 
 
 def read(
@@ -136,19 +145,18 @@ def read(
     )
     for adam in inventory.optimizers:
         adam.settings = given | adam.settings
-    return Checkpoint(contents_from(source, inventory))
+    return Checkpoint(_contents(source, inventory))
 
 
-def contents_from(source: Source, inventory: Inventory) -> Contents:
+def _contents(source: Source, inventory: Inventory) -> Contents:
     weights = {
         key: stored for key, stored in source.tensors.items() if key not in inventory.state and key != OBJECT_GRAPH
     }
-    optimizers = [stored_adam(Origin(source, inventory, adam)) for adam in inventory.optimizers]
+    optimizers = [_stored_adam(source, inventory, adam) for adam in inventory.optimizers]
     return Contents(source, inventory, optimizers, weights)
 
 
-def stored_adam(origin: Origin) -> StoredAdam:
-    source, _, adam = origin
+def _stored_adam(source: Source, inventory: Inventory, adam: AdamRecord) -> StoredAdam:
     defaults = {"beta1": 0.9, "beta2": 0.999, "epsilon": VARIANTS[adam.settings["variant"]].default_epsilon}
     settings = defaults | adam.settings
     assumed = [name for name in defaults if name not in adam.settings] + adam.assumed
@@ -177,7 +185,9 @@ def stored_adam(origin: Origin) -> StoredAdam:
         settings=settings,
         assumed=tuple(assumed),
         unsupported=tuple(adam.unsupported.values()),
-        _origin=origin,
+        _source=source,
+        _inventory=inventory,
+        _record=adam,
     )
 
 

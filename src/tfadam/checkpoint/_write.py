@@ -14,7 +14,8 @@ from tfadam._state import AdamState
 from tfadam.checkpoint import _destination, _formats, _output, _tensors
 from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH, VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._formats.source import Draft, Naming
-from tfadam.checkpoint._read import Origin, StoredAdam, origin_of
+from tfadam.checkpoint._optimizers.inventory import AdamRecord
+from tfadam.checkpoint._read import Contents, StoredAdam, contents_of, is_from_a_file, record_of
 from tfadam.checkpoint._tensors import StoredTensor, Tensors
 
 
@@ -45,13 +46,14 @@ def write(
     if not_text := [name for name in weights if not isinstance(name, str)]:
         raise TypeError(f"the weights are keyed by {not_text[0]!r}, but names must be str.")
     tensors = _tensors.describe(weights)
-    origins = [origin_of(each) for each in likes or states]
-    object_graph = _object_graph(weights, tensors, origins)
+    templates = [each if is_from_a_file(each) else None for each in likes or states]
+    files = [contents_of(each) if each else None for each in templates]
+    object_graph = _object_graph(weights, tensors, files)
 
-    for each, origin in zip(states, origins):
-        if origin and (origin.inventory.name_based or origin.source.naming is Naming.OBJECT_GRAPH):
-            _check_variant(each, origin.adam.settings["variant"])
-            add_under_stored_names(tensors, each, origin)
+    for each, template, file in zip(states, templates, files):
+        if template and file and (file.inventory.name_based or file.source.naming is Naming.OBJECT_GRAPH):
+            _check_variant(each, record_of(template).settings["variant"])
+            add_under_stored_names(tensors, each, file, record_of(template))
         elif object_graph is None:
             _check_variant(each, "tf1")
             add_under_default_names(tensors, each)
@@ -59,7 +61,7 @@ def write(
             raise ValueError("the object graph has no place for this state. Pass the stored optimizer as like.")
     if object_graph is not None:
         tensors[OBJECT_GRAPH] = _restricted(object_graph, tensors, destination)
-    source = next((origin.source for origin in origins if origin), None)
+    source = next((file.source for file in files if file), None)
     _output.write(destination, _formats.BUNDLE, Draft(tensors), force=force, becomes_latest=True, origin=source)
 
 
@@ -70,11 +72,11 @@ def _as_list(states: AdamState | Sequence[AdamState] | None) -> list[AdamState]:
 
 
 def _object_graph(
-    weights: Mapping[str, npt.ArrayLike], tensors: dict[str, StoredTensor], origins: Sequence[Origin | None]
+    weights: Mapping[str, npt.ArrayLike], tensors: dict[str, StoredTensor], files: Sequence[Contents | None]
 ) -> StoredTensor | None:
     """Without its graph, `tf.train.Checkpoint` would restore nothing, and say nothing."""
     candidates = [tensors.get(OBJECT_GRAPH), _tensors.object_graph_of(weights)]
-    candidates += [origin.source.tensors.get(OBJECT_GRAPH) for origin in origins if origin]
+    candidates += [file.source.tensors.get(OBJECT_GRAPH) for file in files if file]
     graph = next((each for each in candidates if each is not None), None)
     if graph is None and not isinstance(weights, Tensors) and any(key.endswith(VARIABLE_SUFFIX) for key in tensors):
         raise ValueError(
@@ -104,8 +106,11 @@ def add_under_default_names(tensors: dict[str, StoredTensor], state: AdamState) 
         tensors[unused(name, tensors)] = _tensors.in_memory(power)
 
 
-def add_under_stored_names(tensors: dict[str, StoredTensor], state: AdamState, origin: Origin) -> None:
-    source, inventory, adam = origin
+def add_under_stored_names(
+    tensors: dict[str, StoredTensor], state: AdamState, like: Contents, adam: AdamRecord
+) -> None:
+    """Adds the state under the keys that this optimizer has in `like`."""
+    source, inventory = like.source, like.inventory
     written = {}
     for variable, moments in _moments_by_variable(tensors, state).items():
         keys = adam.slots.get(variable)

@@ -26,7 +26,6 @@ def prove(question: Question) -> Proof:
         theirs = [node.attributes.get("shape") for node in stored.graph.inputs]
         return Proof(
             Links(open_points=[OpenPoint(Word.OUTPUTS, f"The model takes {ours}, but the run took {theirs}.")]),
-            notes=[],
         )
 
     attempts = [searcher.attempt(side, feed) for side, feed in starts]

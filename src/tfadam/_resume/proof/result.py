@@ -1,7 +1,7 @@
 """What an attempt has proven: the links that stand, and what stays unchecked."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tfadam._graph import inputs_first
@@ -19,7 +19,8 @@ from tfadam._resume.proof.walk import Verdict
 
 class Proof(NamedTuple):
     made: Links  # for the layers that the graph has paired
-    notes: list[str]
+    notes: Sequence[str] = ()
+    unchecked: Sequence[str] = ()
     is_complete: bool = False  # whether the search reached the model's outputs
     hides_an_arrangement: bool = False  # whether an unknown layer may move the channels
     forward: ForwardPass | None = None
@@ -28,7 +29,7 @@ class Proof(NamedTuple):
 
 
 def unchecked(reason: str) -> Proof:
-    return Proof(Links(), [f"The port is unchecked, since {reason}."])
+    return Proof(Links(), unchecked=[f"The port is unchecked, since {reason}."])
 
 
 def of(attempt: Attempt, points: Sequence[OpenPoint]) -> Proof:
@@ -59,6 +60,7 @@ def of(attempt: Attempt, points: Sequence[OpenPoint]) -> Proof:
     return Proof(
         made=Links.joined(standing),
         notes=_notes(attempt),
+        unchecked=list(_unchecked_parts(attempt)),
         is_complete=not (fault or attempt.side.without_counterpart),
         hides_an_arrangement=bool(by_a_rearrangement),
         forward=attempt.side.forward,
@@ -80,12 +82,15 @@ def _notes(attempt: Attempt) -> list[str]:
     notes = [ending.note for ending in endings if ending.note]
     if any(entry and entry.node.op != "input" for entry in attempt.feed):
         notes.append("The model leaves the run's rescaling of its input to the loader.")
-    reached = inputs_first([ending.output for ending in endings], lambda node: node.operands)
-    if unknown := dict.fromkeys(node.name for node in reached if node.op == "unknown"):
-        notes.append(f"Unchecked: {listed(unknown, 4)}, which tfadam cannot run. expected= checks the whole model.")
-    if attempt.side.without_counterpart:
-        notes.append("Unchecked: all that follows a layer which keeps its own weights.")
     return list(dict.fromkeys(notes))
+
+
+def _unchecked_parts(attempt: Attempt) -> Iterator[str]:
+    reached = inputs_first([ending.output for ending in attempt.outcome.endings.values()], lambda node: node.operands)
+    if unknown := dict.fromkeys(node.name for node in reached if node.op == "unknown"):
+        yield f"Unchecked: {listed(unknown, 4)}, which tfadam cannot run. expected= checks the whole model."
+    if attempt.side.without_counterpart:
+        yield "Unchecked: all that follows a layer which keeps its own weights."
 
 
 def _proven_and_doubtful(choices: Sequence[Choice], stored: StoredSide, ends_alike: bool) -> tuple[KeySet, KeySet]:

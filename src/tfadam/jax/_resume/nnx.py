@@ -12,7 +12,7 @@ from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.forward_pass import ForwardPass
 from tfadam._resume.layers import Model
 from tfadam._resume.open_points import Accept
-from tfadam._resume.run import Path
+from tfadam._resume.run import RunPath
 from tfadam._state import Array
 from tfadam.jax._resume.description import describe
 from tfadam.jax._resume.resume import state_of, transformation_of, weights_of
@@ -21,7 +21,7 @@ from tfadam.jax._state import Tree
 
 def resume_nnx(
     module: nnx.Module,
-    path: Path,
+    path: RunPath,
     *,
     example: Any = None,
     expected: Any = None,
@@ -46,7 +46,7 @@ def resume_nnx(
         return copy(*inputs)
 
     model = _with_its_settings(describe(weights, apply, example), module)
-    prepared = run.prepare(
+    prepared = run.prepare_run(
         path, model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
     )
     prepared.check()

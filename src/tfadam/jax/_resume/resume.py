@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfadam import _state
-from tfadam._resume import report, run
+from tfadam._resume import copying, run
 from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.links import Link
 from tfadam._resume.open_points import Accept
 from tfadam._resume.report import Report
-from tfadam._resume.run import Path, Run
+from tfadam._resume.run import Run, RunPath
 from tfadam._settings import Settings
 from tfadam._state import Array
-from tfadam.checkpoint._optimizers.untrained import STATISTICS
 from tfadam.jax._optimizer import Transformation, adam
 from tfadam.jax._resume.description import describe
 from tfadam.jax._resume.tracing import Apply
@@ -27,7 +26,7 @@ _OPTAX_SPELLING = {"beta1": "b1", "beta2": "b2", "epsilon": "eps"}
 
 def resume(
     params: Tree,
-    path: Path,
+    path: RunPath,
     *,
     apply: Apply | None = None,
     example: Any = None,
@@ -44,7 +43,7 @@ def resume(
     `apply(params, *example)` computes the outputs in inference, and lets the port be checked by numbers.
     `tfadam.torch.resume` describes the other arguments.
     """
-    prepared = run.prepare(
+    prepared = run.prepare_run(
         path,
         describe(params, apply, example),
         expected=expected,
@@ -60,7 +59,7 @@ def resume(
 
 def match(
     params: Tree,
-    path: Path,
+    path: RunPath,
     *,
     apply: Apply | None = None,
     example: Any = None,
@@ -71,7 +70,7 @@ def match(
     **settings: Any,
 ) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
-    return run.prepare(
+    return run.prepare_run(
         path,
         describe(params, apply, example),
         expected=expected,
@@ -88,7 +87,7 @@ def weights_of(prepared: Run, params: Tree) -> Tree:
         each.name: placed_like(each.value.astype(leaves[each.name].dtype), leaves[each.name])
         for each in prepared.match.constants
     }
-    weights = _filled(leaves, report.by_name(prepared.match.links), prepared.weights, are_weights=True) | constants
+    weights = _filled(leaves, prepared.links(), prepared.weights, are_weights=True) | constants
     return shaped_like(params, (weights.get(name, leaf) for name, leaf in leaves.items()))
 
 
@@ -112,11 +111,12 @@ def transformation_of(prepared: Run, params: Tree) -> Transformation:
     mask = keywords.get("mask")
     if mask is None and prepared.not_decayed:
         mask = shaped_like(params, (name not in prepared.not_decayed for name in leaves_by_name(params)))
-    statistics = {link.name for link in prepared.match.links if link.role in STATISTICS}
     settings = Settings.from_arguments(prepared.settings).checked()
     shares = prepared.clipnorm_shares()
     variables = {name: own[0].variable for name, own in shares.items() if len(own) == 1}
-    return Transformation.create(settings, mask, frozen=frozenset(prepared.frozen | statistics), variables=variables)
+    return Transformation.create(
+        settings, mask, frozen=frozenset(prepared.frozen | prepared.statistics()), variables=variables
+    )
 
 
 def _filled(
@@ -125,7 +125,7 @@ def _filled(
     filled = {}
     for name, own_links in links.items():
         dtype = jnp.result_type(leaves[name])
-        value = report.assembled(own_links, stored, jnp.shape(leaves[name]), are_weights)
+        value = copying.assembled(own_links, stored, jnp.shape(leaves[name]), are_weights)
         filled[name] = placed_like(
             np.asarray(value, dtype if are_weights else _state.moment_dtype(dtype)), leaves[name]
         )

@@ -6,15 +6,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfadam._resume import report, run
+from tfadam._resume import copying, run
 from tfadam._resume.corrections import Layouts, Names
+from tfadam._resume.keras_extras import KerasExtras
 from tfadam._resume.links import Link
 from tfadam._resume.open_points import Accept
 from tfadam._resume.report import Report
-from tfadam._resume.run import Path, Run
+from tfadam._resume.run import Run, RunPath
 from tfadam._schedules import StoredSchedule
 from tfadam._state import Array
-from tfadam.checkpoint._tensors import Tensors
 from tfadam.keras import _optimizer
 from tfadam.keras._optimizer import Adam
 from tfadam.keras._resume.description import Described, describe
@@ -25,7 +25,7 @@ _KERAS_SPELLING = {"beta1": "beta_1", "beta2": "beta_2"}
 
 def resume(
     model: keras.Model,
-    path: Path,
+    path: RunPath,
     *,
     example: Any = None,
     expected: Any = None,
@@ -40,20 +40,20 @@ def resume(
     `tfadam.torch.resume` describes the arguments. Variables are named by their `path`.
     """
     described = describe(model, example, needs_whole_example=expected is not None)
-    prepared = run.prepare(
+    prepared = run.prepare_run(
         path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
     )
     prepared.check()
-    adam = Adam(**_keywords(prepared))
+    extras = prepared.keras_extras()
+    adam = Adam(**_keywords(prepared, extras))
     adam.exclude_from_weight_decay([described.variables[name] for name in prepared.not_decayed])
     _optimizer.allow_late_exclusions(adam)
     optimizer = adam
     if model.dtype_policy.name == "mixed_float16":
-        options = prepared.record.loss_scale_options if prepared.record else {}
-        optimizer = keras.optimizers.LossScaleOptimizer(adam, **options)
+        optimizer = keras.optimizers.LossScaleOptimizer(adam, **extras.loss_scale_options)
 
-    with run.changing_the_model(prepared.contents):
-        _assign(described.variables, report.by_name(prepared.match.links), prepared.weights, are_weights=True)
+    with prepared.changing_the_model():
+        _assign(described.variables, prepared.links(), prepared.weights, are_weights=True)
         for constant in prepared.match.constants:
             described.variables[constant.name].assign(constant.value)
         for layer in dict.fromkeys(described.layers.values()):
@@ -61,16 +61,16 @@ def resume(
                 layer.finalize_state()
         _freeze(described, prepared.frozen)
         optimizer.build(model.trainable_variables)
-        _continue_the_state(adam, described, prepared)
-        if optimizer is not adam and prepared.record and len(prepared.record.loss_scale) == 2:
-            optimizer.dynamic_scale.assign(prepared.weights[prepared.record.loss_scale["scale"]])
-            optimizer.step_counter.assign(int(prepared.weights[prepared.record.loss_scale["good_steps"]]))
+        _continue_the_state(adam, described, prepared, extras)
+        if optimizer is not adam and len(extras.loss_scale) == 2:
+            optimizer.dynamic_scale.assign(extras.loss_scale["scale"])
+            optimizer.step_counter.assign(int(extras.loss_scale["good_steps"]))
     return optimizer
 
 
 def match(
     model: keras.Model,
-    path: Path,
+    path: RunPath,
     *,
     example: Any = None,
     expected: Any = None,
@@ -80,7 +80,7 @@ def match(
     **settings: Any,
 ) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
-    return run.prepare(
+    return run.prepare_run(
         path,
         describe(model, example, needs_whole_example=expected is not None).model,
         expected=expected,
@@ -91,9 +91,8 @@ def match(
     ).report()
 
 
-def _keywords(prepared: Run) -> dict[str, Any]:
-    stored_options = prepared.record.keras_options if prepared.record else {}
-    keywords = stored_options | {_KERAS_SPELLING.get(name, name): value for name, value in prepared.settings.items()}
+def _keywords(prepared: Run, extras: KerasExtras) -> dict[str, Any]:
+    keywords = extras.options | {_KERAS_SPELLING.get(name, name): value for name, value in prepared.settings.items()}
     rate = keywords["learning_rate"]
     if callable(rate) and not isinstance(rate, (StoredSchedule, keras.optimizers.schedules.LearningRateSchedule)):
         keywords["learning_rate"] = OfTheStep(rate, keywords.get("gradient_accumulation_steps"))
@@ -108,7 +107,7 @@ def _assign(
 ) -> None:
     for name, variable in variables.items():
         if name in links and all(link.key in stored for link in links[name]):
-            value = report.assembled(links[name], stored, tuple(variable.shape), are_weights)
+            value = copying.assembled(links[name], stored, tuple(variable.shape), are_weights)
             variable.assign(np.asarray(value, order="C"))
             del value  # before the next is read
 
@@ -123,34 +122,24 @@ def _freeze(described: Described, frozen: set[str]) -> None:
             described.variables[name].trainable = False
 
 
-def _continue_the_state(adam: Adam, described: Described, prepared: Run) -> None:
+def _continue_the_state(adam: Adam, described: Described, prepared: Run, extras: KerasExtras) -> None:
     averages = _optimizer.averages_of(adam)
     for name, average in averages.items():
         average.assign(described.variables[name])
-    found = prepared.record
-    if found is None:
+    if prepared.state is None:
         return
-    links = report.by_name(prepared.match.links)
-    source = prepared.contents.source
 
-    def by_variable(keys: Mapping[str, str]) -> Tensors:
-        return Tensors({variable: source.tensors[key] for variable, key in keys.items()})
-
+    links = prepared.links()
     for slot, stored in prepared.moments().items():
         moments = {name: getattr(state, slot) for name, state in _optimizer.moments_of(adam).items()}
         _assign(moments, links, stored, are_weights=False)
-    # The caller's options tell what the slots are that the file does not identify.
-    _assign(averages, links, by_variable(prepared.contents.inventory.averages or found.unidentified), are_weights=True)
-    accumulators = found.accumulators or ({} if adam.use_ema else found.unidentified)
+    _assign(averages, links, extras.averages or extras.unidentified, are_weights=True)
 
-    pending_batches = 0
+    accumulators = extras.accumulators or ({} if adam.use_ema else extras.unidentified)
     batches_per_step = adam.gradient_accumulation_steps
-    if (
-        batches_per_step
-        and found.counter
-        and batches_per_step == found.keras_options.get("gradient_accumulation_steps", batches_per_step)
-        and accumulators
-    ):
-        pending_batches = source.count(found.counter) % batches_per_step
-        _assign(_optimizer.accumulators_of(adam), links, by_variable(accumulators), are_weights=False)
+    is_as_stored = batches_per_step == extras.options.get("gradient_accumulation_steps", batches_per_step)
+    pending_batches = 0
+    if batches_per_step and is_as_stored and accumulators and extras.batches is not None:
+        pending_batches = extras.batches % batches_per_step
+        _assign(_optimizer.accumulators_of(adam), links, accumulators, are_weights=False)
     _optimizer.set_clock(adam, prepared.clock, pending_batches)

@@ -9,7 +9,7 @@ from tfadam._resume import run
 from tfadam._resume.corrections import Layouts, Names
 from tfadam._resume.open_points import Accept
 from tfadam._resume.report import Report
-from tfadam._resume.run import Path, Run
+from tfadam._resume.run import Run, RunPath
 from tfadam.torch import _restart
 from tfadam.torch._groups import Group
 from tfadam.torch._optimizer import Adam, continue_from, guard_against_a_mixed_restart
@@ -21,7 +21,7 @@ _TORCH_SPELLING = {"learning_rate": "lr", "epsilon": "eps"}
 
 def resume(
     model: nn.Module,
-    path: Path,
+    path: RunPath,
     *,
     example: Any = None,
     expected: Any = None,
@@ -49,7 +49,7 @@ def resume(
             `forget_bias`, where the file does not state them.
     """
     described = describe(model, example, needs_whole_example=expected is not None)
-    prepared = run.prepare(
+    prepared = run.prepare_run(
         path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
     )
     loading.check_can_be_filled(described.tensors, prepared.match)
@@ -57,7 +57,7 @@ def resume(
     optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
     overwritten = _restart.sample(containers.unwrapped(model).named_parameters())
 
-    with run.changing_the_model(prepared.contents):
+    with prepared.changing_the_model():
         loading.load_weights(model, described.tensors, prepared.match, prepared.weights)
         loading.freeze(optimizer, [described.tensors[name] for name in prepared.frozen])
         loading.set_clipnorm_shares(optimizer, described, prepared.clipnorm_shares())
@@ -70,7 +70,7 @@ def resume(
 
 def match(
     model: nn.Module,
-    path: Path,
+    path: RunPath,
     *,
     example: Any = None,
     expected: Any = None,
@@ -80,7 +80,7 @@ def match(
     **settings: Any,
 ) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
-    return run.prepare(
+    return run.prepare_run(
         path,
         describe(model, example, needs_whole_example=expected is not None).model,
         expected=expected,
