@@ -1,17 +1,17 @@
 """`tfadam inspect --model`: the stored layers in running order, for those whose old code is lost."""
 
 from tfadam._cli import output
-from tfadam._resume import outline
-from tfadam.checkpoint._read import Contents
+from tfadam._resume import outline_of
+from tfadam.checkpoint._for_commands import Contents
 
 
 def as_data(contents: Contents) -> dict[str, object]:
-    found = outline.of(contents)
+    found = outline_of(contents)
     return found._asdict() | {"layers": [each._asdict() for each in found.layers]}
 
 
 def show(contents: Contents) -> None:
-    found = outline.of(contents)
+    found = outline_of(contents)
     rows = [(each.name, each.kind, _shape(each.shape), ", ".join(each.takes), each.settings) for each in found.layers]
     output.print_table(("layer", "kind", "output", "takes", "settings"), rows)
     lines = ["", f"Outputs: {', '.join(found.outputs)}", f"Loss: {found.loss or 'not stored'}"]

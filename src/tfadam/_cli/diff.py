@@ -5,7 +5,7 @@ import json
 
 from tfadam._cli import output, source
 from tfadam._cli.output import Commands
-from tfadam.checkpoint._edits.diff import Difference, Gap, difference
+from tfadam.checkpoint._for_commands import Difference, Gap, difference
 
 
 def register(commands: Commands) -> None:

@@ -8,10 +8,7 @@ from collections.abc import Callable, Iterator
 
 from tfadam._cli import output, source
 from tfadam._cli.output import Commands
-from tfadam.checkpoint import _destination, _output
-from tfadam.checkpoint._edits import convert, rename, reset, strip
-from tfadam.checkpoint._edits.edited import Edited
-from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._for_commands import Contents, Edited, convert, new_keys, parse_destination, rename, reset, strip
 
 _BUNDLE_OR_SAFETENSORS = "NAME.safetensors; any other name is a bundle's prefix"
 
@@ -69,23 +66,23 @@ def register(commands: Commands) -> None:
 
 
 def _with_destination(run: Callable[[argparse.Namespace], None], arguments: argparse.Namespace) -> None:
-    arguments.destination = _destination.parse(arguments.destination)
+    arguments.destination = parse_destination(arguments.destination)
     run(arguments)
 
 
 def _convert(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
-    _write(arguments, contents, convert.convert(contents, arguments.destination, arguments.state, arguments.ema))
+    _write(arguments, contents, convert(contents, arguments.destination, arguments.state, arguments.ema))
 
 
 def _strip(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
-    _write(arguments, contents, strip.strip(contents))
+    _write(arguments, contents, strip(contents))
 
 
 def _reset(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
-    result = reset.reset(
+    result = reset(
         contents,
         arguments.destination,
         patterns=arguments.variables,
@@ -98,8 +95,8 @@ def _reset(arguments: argparse.Namespace) -> None:
 
 def _rename(arguments: argparse.Namespace) -> None:
     contents = source.read(arguments)
-    changes = rename.new_keys(contents, arguments.pattern, arguments.replacement)
-    result = rename.rename(contents, arguments.destination, changes)
+    changes = new_keys(contents, arguments.pattern, arguments.replacement)
+    result = rename(contents, arguments.destination, changes)
     output.print_table(["tensor", "new name"], sorted(changes.items()))
     if arguments.dry_run:
         print(f"{len(changes)} tensors would be renamed. Nothing was written.")
@@ -113,15 +110,7 @@ def _write(arguments: argparse.Namespace, contents: Contents, result: Edited) ->
     total = sum(stored.nbytes for stored in tensors.values())
     try:
         with _cleaning_up_when_killed(), output.progress("Writing", total) as advance:
-            notes = _output.write(
-                destination,
-                result.kind,
-                result.draft,
-                force=arguments.force,
-                becomes_latest=False,
-                protected=contents.source,
-                progress=advance,
-            )
+            notes = result.write(destination, contents.source, arguments.force, advance)
     except OSError as error:
         if error.strerror is None:
             raise
@@ -129,7 +118,7 @@ def _write(arguments: argparse.Namespace, contents: Contents, result: Edited) ->
     original = contents.source.tensors
     before = f"{len(original)}, {output.size(sum(stored.nbytes for stored in original.values()))}"
     summary = f"Wrote {destination}: {len(tensors)} tensors, {output.size(total)} (the source has {before})."
-    output.print_lines([summary, *result.notes, *notes])
+    output.print_lines([summary, *notes])
 
 
 @contextlib.contextmanager

@@ -10,9 +10,7 @@ from tfadam._cli import output, source
 from tfadam._cli.output import Commands, finite_or_none
 from tfadam._clock import has_underflowed
 from tfadam.checkpoint import StoredAdam
-from tfadam.checkpoint._optimizers.inventory import AdamRecord
-from tfadam.checkpoint._read import Contents
-from tfadam.checkpoint._survey import Survey, UpdateGap
+from tfadam.checkpoint._for_commands import AdamRecord, Contents, Survey, UpdateGap
 
 _SMALLEST_SHOWN_SHARE = 1e-4
 

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from tfadam import checkpoint
-from tfadam.checkpoint._read import Contents, contents_of
+from tfadam.checkpoint._for_commands import Contents, contents_of
 
 HELP = "a checkpoint: its prefix, any of its files, or its folder"
 

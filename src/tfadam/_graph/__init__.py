@@ -3,8 +3,9 @@
 No code that a file holds is executed. A layer or an op that is not in the tables here becomes an unknown node.
 """
 
-from tfadam._graph import from_keras, from_tensorflow
 from tfadam._graph.evaluation import Evaluation
+from tfadam._graph.from_keras import read_keras
+from tfadam._graph.from_tensorflow import read_tensorflow
 from tfadam._graph.graph import Graph, KerasWeight, Listed, Node, UnreadableError, inputs_first
 from tfadam._graph.operations import OPERATIONS
 from tfadam._graph.operations.recurrent import from_cudnn
@@ -19,8 +20,8 @@ __all__ = [
     "Node",
     "UnreadableError",
     "from_cudnn",
-    "from_keras",
-    "from_tensorflow",
     "inputs_first",
     "padding_of",
+    "read_keras",
+    "read_tensorflow",
 ]  # fmt: skip

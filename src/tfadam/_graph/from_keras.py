@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tfadam import _json
 from tfadam._graph import keras_layers, keras_ops
 from tfadam._graph.graph import (
     DEEPEST_NESTING,
@@ -17,8 +18,7 @@ from tfadam._graph.graph import (
     leading_to,
 )
 from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
-from tfadam.checkpoint import _json
-from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
+from tfadam.checkpoint._for_resuming import KerasLayer, LayerName
 
 _RAISED_BY_A_STRANGE_CONFIG = (TypeError, ValueError, LookupError, AttributeError, RecursionError)
 
@@ -31,7 +31,9 @@ class _Reference(NamedTuple):
     output: int
 
 
-def read(model: KerasLayer, weights: Mapping[LayerName, Sequence[KerasWeight]], is_keras_3: bool, loss: str) -> Graph:
+def read_keras(
+    model: KerasLayer, weights: Mapping[LayerName, Sequence[KerasWeight]], is_keras_3: bool, loss: str
+) -> Graph:
     if not model.is_graph:
         raise UnreadableError("it is a model of your own class, whose code is not stored")
     reader = _ConfigReader(weights, is_keras_3)

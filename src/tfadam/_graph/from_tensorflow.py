@@ -6,10 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tfadam._graph import boundaries, inference, tensorflow_ops
 from tfadam._graph.graph import MOST_NODES, Graph, Listed, Node, UnreadableError, inputs_first, leading_to
-from tfadam.checkpoint._formats import graph_def
-from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, Output
-from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
-from tfadam.checkpoint._tensors import StoredTensor
+from tfadam.checkpoint._for_resuming import VARIABLE_OPS, Backpropagation, GraphDef, NodeDef, Output, StoredTensor
 
 _PASSING_OPS = (
     "Identity",
@@ -25,7 +22,7 @@ _PASSING_OPS = (
 _NO_PART_OF_A_MODEL = re.compile(r"Assign|Save|Restore|Summary|Apply|Scatter|Initialized|Assert|NoOp|ArgM|TopK")
 
 
-def read(graph: GraphDef, tensors: Mapping[str, StoredTensor], weight_keys: set[str]) -> Graph:
+def read_tensorflow(graph: GraphDef, tensors: Mapping[str, StoredTensor], weight_keys: set[str]) -> Graph:
     if len(graph.nodes) > 20 * MOST_NODES:
         raise UnreadableError(f"it has more than {MOST_NODES:,} operations")
     try:
@@ -130,7 +127,7 @@ class _GraphDefReader:
         node = self._graph.nodes.get(name)
         return node is not None and node.op == "Identity" and self._graph.nodes[node.inputs[0].node].op == "Switch"
 
-    def _is_source(self, node: graph_def.NodeDef) -> bool:
+    def _is_source(self, node: NodeDef) -> bool:
         """Whether data comes from here. What a pipeline does before that is the loader's work."""
         if node.op == "PlaceholderWithDefault":
             return node.attributes.get("shape") != () and node.name not in self._from_weights
@@ -169,7 +166,7 @@ class _GraphDefReader:
             )
         return self._operation(node, live if node.op == "Exit" else inputs)
 
-    def _operation(self, node: graph_def.NodeDef, inputs: list[Node]) -> Node:
+    def _operation(self, node: NodeDef, inputs: list[Node]) -> Node:
         if (constant := node.constant()) is not None:
             return Node.of(node.name, "constant", value=constant)
         if node.op.startswith("FusedBatchNorm") and len(inputs) == 5:
@@ -191,18 +188,18 @@ class _GraphDefReader:
         if average.momentum is not None:
             self.traits[average.variable.node] = {"momentum": average.momentum}
 
-    def _shape(self, node: graph_def.NodeDef, number: int) -> tuple[int | None, ...] | None:
+    def _shape(self, node: NodeDef, number: int) -> tuple[int | None, ...] | None:
         shapes = node.output_shapes()
         shape = shapes[number] if number < len(shapes) else node.attributes.get("shape")
         return tuple(None if size < 0 else size for size in shape) if isinstance(shape, tuple) else None
 
-    def _source(self, node: graph_def.NodeDef, number: int) -> Node:
+    def _source(self, node: NodeDef, number: int) -> Node:
         dtype = node.attributes.get("dtype")
         return Node.of(
             node.name, "input", shape=self._shape(node, number), dtype=dtype if isinstance(dtype, str) else "float32"
         )
 
-    def _variable(self, node: graph_def.NodeDef) -> Node:
+    def _variable(self, node: NodeDef) -> Node:
         stored = self._tensors.get(node.key)
         if stored is not None and stored.is_scalar and node.key not in self._weight_keys:
             return Node.of(node.name, "constant", value=stored.load())

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
-from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
+from tfadam.checkpoint._for_resuming import VARIABLE_OPS, GraphDef, NodeDef, Output, constant_number
 
 
 def flag(graph: GraphDef, tensor: Output) -> bool | None:
@@ -16,14 +15,6 @@ def flag(graph: GraphDef, tensor: Output) -> bool | None:
         return False
     constant = node.constant()
     return bool(constant.item()) if constant is not None and constant.size == 1 else None
-
-
-def _number(graph: GraphDef, tensor: Output) -> float | None:
-    try:
-        value = Evaluator(graph, {}).value(tensor)
-    except UnknownError:
-        return None
-    return float(value.item()) if value.size == 1 else None
 
 
 class Dropout(NamedTuple):
@@ -40,7 +31,7 @@ def dropout(graph: GraphDef, node: NodeDef) -> Dropout | None:
         return None
     if not any(graph.nodes[each.node].op == "RandomUniform" for each in graph.ancestors(Output(kept.name), most=16)):
         return None
-    factor = _number(graph, scaled.inputs[1])
+    factor = constant_number(graph, scaled.inputs[1])
     if not factor:
         return Dropout(scaled.inputs[0], None)
     return Dropout(scaled.inputs[0], round(1 - (1 / factor if scaled.op == "Mul" else factor), 6))
@@ -59,7 +50,7 @@ def moving_averages(graph: GraphDef) -> dict[Output, MovingAverage]:
             variable, product = graph.origin(node.inputs[0]), graph.maker(node.inputs[1])
             gap = graph.maker(product.inputs[0]) if product.op == "Mul" and product.inputs else product
             if gap.op == "Sub" and gap is not product and graph.origin(gap.inputs[0]) == variable:
-                share = _number(graph, product.inputs[1])
+                share = constant_number(graph, product.inputs[1])
                 average = MovingAverage(variable, None if share is None else round(1 - share, 6))
                 found[_statistic(graph, gap.inputs[1])] = average
         elif node.op in ("Assign", "AssignVariableOp") and len(node.inputs) > 1:

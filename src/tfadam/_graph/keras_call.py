@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfadam import _json
 from tfadam._graph.graph import KerasWeight, Node
-from tfadam.checkpoint import _json
 
 # These do not bear on what a layer computes from its weights, whose shapes tell the rest.
 _WITHOUT_EFFECT = re.compile(

@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tfadam import _json
 from tfadam._graph.graph import Node
 from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
 from tfadam._graph.operations.recurrent import Activation
-from tfadam.checkpoint import _json
 
 # It gets the groups of its pattern. A bare node is one output that has no mask.
 _Builder: TypeAlias = Callable[..., Node | MaskedNode | list[MaskedNode]]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from tfadam import _json
 from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
-from tfadam.checkpoint import _json
 
 # The op of each name, and the keywords that it may take, in the order of their positions.
 _OPERANDS = ("x", "x1", "features", "logits", "input", "input_tensor", "tensor", "a", "y", "x2", "b")

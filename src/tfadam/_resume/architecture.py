@@ -4,12 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tfadam._graph import Graph, KerasWeight, UnreadableError, from_keras, from_tensorflow
+from tfadam import _json
+from tfadam._graph import Graph, KerasWeight, UnreadableError, read_keras, read_tensorflow
 from tfadam._resume import order, stored_layers, variables
 from tfadam._resume.variables import Variable
-from tfadam.checkpoint import _json
-from tfadam.checkpoint._formats.source import Naming
-from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._for_resuming import Contents, Naming
 
 _ATTENTION_PARTS = ("query", "key", "value", "output")
 
@@ -23,14 +22,14 @@ def read(contents: Contents) -> Graph:
         is_keras_3 = source.keras_version.startswith("3") or any(
             "batch_shape" in each.config for _, each in model.walk()
         )
-        graph = from_keras.read(model, _by_layer(weights), is_keras_3, _in_words(source.training.get("loss")))
+        graph = read_keras(model, _by_layer(weights), is_keras_3, _in_words(source.training.get("loss")))
         placed = {node.attributes["key"] for node in graph.nodes if node.op == "weight"}
         strays = [each.name for each in weights if each.name not in placed and not each.place.graph_name]
         if strays and any(node.op == "unknown" for node in graph.nodes):
             raise UnreadableError(f"its configuration does not tell which layer has {strays[0]!r}")
         return graph
     if source.naming is not Naming.OBJECT_GRAPH and source.graph is not None:
-        return from_tensorflow.read(source.graph, source.tensors, {each.name for each in weights})
+        return read_tensorflow(source.graph, source.tensors, {each.name for each in weights})
     raise UnreadableError("it holds neither a Keras configuration nor a TensorFlow 1 graph")
 
 

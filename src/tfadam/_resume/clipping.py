@@ -14,7 +14,7 @@ class Share(NamedTuple):
     rows: tuple[int, int] | None  # None for all; or, in a parameter with several shares, for some of its columns
 
 
-def shares(links: Sequence[Link]) -> dict[str, list[Share]]:
+def clipnorm_shares(links: Sequence[Link]) -> dict[str, list[Share]]:
     """Returns them by name, only for the parameters that are not exactly one variable."""
     links_of_key = Counter(link.key for link in links)
     links_of_name = Counter(link.name for link in links)

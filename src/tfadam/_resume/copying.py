@@ -14,7 +14,7 @@ from tfadam._state import Array, Shape
 _ROWS_IN_CACHE = 128  # a transposed copy of this many at a time reads each cache line once
 
 
-def by_name(links: Sequence[Link]) -> dict[str, list[Link]]:
+def links_by_name(links: Sequence[Link]) -> dict[str, list[Link]]:
     grouped = defaultdict(list)
     for link in links:
         grouped[link.name].append(link)

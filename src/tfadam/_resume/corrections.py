@@ -10,7 +10,7 @@ from tfadam._resume.layers import Layer, Model
 from tfadam._resume.layouts import GivenLayout, Layout
 from tfadam._resume.links import Link, shape_at
 from tfadam._state import Shape
-from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX
+from tfadam.checkpoint._for_resuming import VARIABLE_SUFFIX
 
 Names: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 Layouts: TypeAlias = Mapping[str, GivenLayout]

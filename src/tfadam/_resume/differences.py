@@ -7,8 +7,7 @@ import numpy as np
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._rule import Number
 from tfadam._settings import CLIP_LIMITS, Settings, is_plain_number
-from tfadam.checkpoint._optimizers.inventory import Topic
-from tfadam.checkpoint._read import StoredAdam, record_of
+from tfadam.checkpoint._for_resuming import StoredAdam, Topic, record_of
 
 _COMPARED = ("variant", "learning_rate", "beta1", "beta2", "epsilon", "weight_decay", "nesterov", "lazy", *CLIP_LIMITS)
 _STEPS_AHEAD = (0, 1, 10, 100, 1000)

@@ -9,9 +9,7 @@ from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
 from tfadam._resume.refusals import misfit_error
 from tfadam._resume.settings import EXCLUSIONS
-from tfadam.checkpoint._formats.source import Naming
-from tfadam.checkpoint._optimizers.keras import h5, layer_groups
-from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._for_resuming import Contents, Naming, h5_weights, variable_groups
 
 OF_BERT = ("LayerNorm", "layer_norm", "bias")
 
@@ -31,7 +29,7 @@ def not_decayed(
                 f"{EXCLUSIONS} has {listed(patterns)}, which no weight's name contains. The run's variables had names "
                 f"such as {listed(dict.fromkeys(written.values()), 3)}. Nothing was changed."
             )
-    for name, links in copying.by_name(matched.links).items():
+    for name, links in copying.links_by_name(matched.links).items():
         if len({link.key in keys for link in links}) > 1 and name not in names:
             problem = f"only some of {listed(link.key for link in links)} decay, but {name!r} holds them all"
             raise misfit_error(contents, [problem])
@@ -55,8 +53,8 @@ def _names_as_written(contents: Contents) -> dict[str, str]:
         is_keras_3 = any(name.endswith("_momentum") for name in full_names.values())
         names = {each.name: f"{full_names.get(each.name, each.name)}:0" for each in weights}
     elif source.naming is Naming.KERAS_H5:
-        names = {each.key: each.name for each in h5.weights_in_order(source)}
-    elif layer_groups.variable_groups(source.tensors):
+        names = {each.key: each.name for each in h5_weights(source)}
+    elif variable_groups(source.tensors):
         is_keras_3 = not source.keras_version.startswith("2")
         names = {each.name: "/".join((*each.place.path, f"{variables.role_of(each)}:0")) for each in weights}
     else:

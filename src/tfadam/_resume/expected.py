@@ -73,7 +73,7 @@ class Expectation:
         return found._replace(links=links, notes=[*found.notes, "The model gives the expected outputs."], unchecked=())
 
     def _outputs(self, made: Links | Match, example: Sequence[Array]) -> list[Array]:
-        links = copying.by_name(made.links)
+        links = copying.links_by_name(made.links)
         constants = {each.name: each.value for each in made.constants}
 
         def weight(name: str) -> Array:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfadam._state import Array
-from tfadam.checkpoint._read import Contents, StoredAdam, record_of
-from tfadam.checkpoint._tensors import Tensors
+from tfadam.checkpoint._for_resuming import Contents, StoredAdam, Tensors, record_of
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from collections.abc import Container, Iterator, Sequence
 from tfadam._resume import order
 from tfadam._resume.order import Assumed, Chained, Position
 from tfadam._resume.variables import Place
-from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
+from tfadam.checkpoint._for_resuming import KerasLayer, LayerName
 
 _FLATTENING = {"Flatten", "Reshape", "Lambda", "TimeDistributed", "TFOpLambda", "TensorFlowOpLayer"}
 
 
-def places(model: KerasLayer, with_weights: Container[LayerName]) -> dict[LayerName, Place]:
+def places_in(model: KerasLayer, with_weights: Container[LayerName]) -> dict[LayerName, Place]:
     outermost = Place(path=(), position=())
-    return {place.graph_name: place for place in _places_in(model, outermost, with_weights)}
+    return {place.graph_name: place for place in _places_within(model, outermost, with_weights)}
 
 
 def may_flatten_channels_first(model: KerasLayer) -> bool:
@@ -34,7 +34,7 @@ def _layers_named_in(value: object, names: Container[str]) -> Iterator[str]:
             yield from _layers_named_in(item, names)
 
 
-def _places_in(model: KerasLayer, around: Place, with_weights: Container[LayerName]) -> Iterator[Place]:
+def _places_within(model: KerasLayer, around: Place, with_weights: Container[LayerName]) -> Iterator[Place]:
     """Keras lists each layer after those that feed it."""
     layers = {layer.name: layer for layer in model.layers}
     names = list(layers)
@@ -63,7 +63,7 @@ def _places_in(model: KerasLayer, around: Place, with_weights: Container[LayerNa
             follows_flatten=follows_flatten or starts_inner_model,
         )
         yield place
-        yield from _places_in(layer, place, with_weights)
+        yield from _places_within(layer, place, with_weights)
 
 
 def place_within(outer: Place, names: Sequence[str]) -> Place:
@@ -86,4 +86,4 @@ def place_within(outer: Place, names: Sequence[str]) -> Place:
 def steps_for(name: str) -> Position:
     """Within a layer of the user's own, the numbers in names tell only the order of definition."""
     part = order.attention_part(name)
-    return order.from_names([name]) if part is None or name == "out" else ("attention", part)
+    return order.position_from_names([name]) if part is None or name == "out" else ("attention", part)

@@ -11,7 +11,7 @@ from tfadam._resume.open_points import OpenPoint
 from tfadam._resume.order import Position
 from tfadam._settings import Settings
 from tfadam._state import Array, Shape
-from tfadam.checkpoint._optimizers.inventory import Constraint, Penalty
+from tfadam.checkpoint._for_resuming import Constraint, Penalty
 
 if TYPE_CHECKING:
     from tfadam._resume.clipping import Share

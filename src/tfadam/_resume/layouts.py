@@ -48,7 +48,7 @@ def part_of(axis: int, start: int, stop: int) -> Layout:
     return Layout(f"{start}:{stop} of axis {axis}", lambda array: array[index])
 
 
-def row(number: int) -> Layout:
+def one_row(number: int) -> Layout:
     return Layout(f"row {number}", lambda array: array[number])
 
 

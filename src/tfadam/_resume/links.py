@@ -14,7 +14,7 @@ from tfadam._resume.layers import LOOSE, Constant, Kind, Layer, Part
 from tfadam._resume.layouts import Index, Layout
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._state import Array, Shape
-from tfadam.checkpoint._optimizers.untrained import STATISTICS
+from tfadam.checkpoint._for_resuming import STATISTICS
 
 _NEUTRAL_VALUES = {"gamma": 1.0, "beta": 0.0}
 _MUST_AGREE = ("heads", "is_transposed", "recurrent_activation")
@@ -118,7 +118,9 @@ def connect(
 
 def _with_both_biases(cell: Layer, second_bias: str) -> Layer:
     """cuDNN's LSTM trains two biases, as torch's does."""
-    parts = [Part(name, layouts.row(number)) for number, name in enumerate((cell.parts["bias"][0].name, second_bias))]
+    parts = [
+        Part(name, layouts.one_row(number)) for number, name in enumerate((cell.parts["bias"][0].name, second_bias))
+    ]
     shapes = cell.shapes | {"bias": (2, *cell.shapes["bias"])}
     return dataclasses.replace(cell, shapes=shapes, parts=cell.parts | {"bias": parts}, second_bias=None)
 

@@ -15,7 +15,7 @@ from tfadam._resume.links import Evidence, Link, Links
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.vocabulary import Vocabulary
 from tfadam._state import Shape
-from tfadam.checkpoint._optimizers.inventory import Partitions
+from tfadam.checkpoint._for_resuming import Partitions
 
 _RECURRENT = (Kind.LSTM, Kind.GRU, Kind.RNN)
 

@@ -34,7 +34,7 @@ def attention_part(name: str) -> int | None:
     return _ATTENTION_PARTS.get(name.strip("_").removesuffix("_dense"))
 
 
-def from_names(names: Iterable[str]) -> Position:
+def position_from_names(names: Iterable[str]) -> Position:
     """`dense_10` was made after `dense_9`, and that after `dense`."""
     steps: list[int | str] = []
     for name in names:

@@ -8,8 +8,7 @@ from tfadam._graph import Evaluation, Graph, Node, UnreadableError
 from tfadam._resume import architecture, stored_layers
 from tfadam._resume.proof import probes
 from tfadam._resume.proof.sides import StoredSide
-from tfadam.checkpoint._optimizers.inventory import Penalty
-from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._for_resuming import Contents, Penalty
 
 
 class OutlineEntry(NamedTuple):
@@ -28,7 +27,7 @@ class Outline(NamedTuple):
     unknown: list[str]
 
 
-def of(contents: Contents) -> Outline:
+def outline_of(contents: Contents) -> Outline:
     try:
         graph = architecture.read(contents)
     except UnreadableError as error:

@@ -9,7 +9,7 @@ from tfadam._resume.corrections import Corrections
 from tfadam._resume.layers import Layer, Model
 from tfadam._resume.refusals import misfit_error
 from tfadam._resume.vocabulary import Vocabulary
-from tfadam.checkpoint._read import Contents, StoredAdam
+from tfadam.checkpoint._for_resuming import Contents, StoredAdam
 
 
 def network_of(

@@ -14,8 +14,7 @@ from tfadam._resume.match import Match, StoredModel
 from tfadam._resume.open_points import Word
 from tfadam._resume.proof import Proof, Question, prove
 from tfadam._resume.refusals import misfit_error
-from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.checkpoint._tensors import Tensors
+from tfadam.checkpoint._for_resuming import Contents, StoredAdam, Tensors
 
 
 class Help(NamedTuple):

@@ -10,8 +10,7 @@ from tfadam._resume.layers import Model
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
-from tfadam.checkpoint._optimizers.inventory import Constraint, Penalty
-from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._for_resuming import Constraint, Contents, Penalty
 
 _MOST_SHOWN = 3
 

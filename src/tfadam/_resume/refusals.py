@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tfadam._resume.forced import Lookalikes
 from tfadam._resume.layers import Layer, Model
-from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._for_resuming import Contents
 
 _MOST_SHOWN = 4
 _HOW_TO_NAME = "Say which is which in names={stored layer: the model's layer}"

@@ -13,8 +13,7 @@ from tfadam._resume.refusals import misfit_error
 from tfadam._resume.transfer import Transfer
 from tfadam._settings import Settings
 from tfadam._state import AdamState
-from tfadam.checkpoint._optimizers.untrained import STATISTICS
-from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam, contents_of
+from tfadam.checkpoint._for_resuming import STATISTICS, Checkpoint, Contents, StoredAdam, contents_of
 
 
 class OwnOptimizer(NamedTuple):

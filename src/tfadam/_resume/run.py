@@ -21,9 +21,15 @@ from tfadam._resume.settings import EXCLUSIONS
 from tfadam._resume.transfer import Transfer
 from tfadam._settings import Settings
 from tfadam._state import Array
-from tfadam.checkpoint import _read
-from tfadam.checkpoint._optimizers.untrained import STATISTICS
-from tfadam.checkpoint._read import Checkpoint, Contents, StoredAdam
+from tfadam.checkpoint._for_resuming import (
+    STATISTICS,
+    Checkpoint,
+    Contents,
+    StoredAdam,
+    contents_of,
+    is_from_a_file,
+    read,
+)
 
 RunPath: TypeAlias = str | os.PathLike[str] | Checkpoint | StoredAdam
 
@@ -46,7 +52,7 @@ class Run(Transfer):
         return {slot: stored[slot] for slot in _state.slot_names(bool(self.settings.get("amsgrad")))}
 
     def clipnorm_shares(self) -> dict[str, list[Share]]:
-        return clipping.shares(self.match.links) if self.settings.get("clipnorm") is not None else {}
+        return clipping.clipnorm_shares(self.match.links) if self.settings.get("clipnorm") is not None else {}
 
     def statistics(self) -> set[str]:
         """Returns the names of the norms' moving statistics in the model."""
@@ -58,13 +64,13 @@ class Run(Transfer):
 
 def open_run(path: RunPath) -> tuple[Contents, StoredAdam | None]:
     """Returns the checkpoint, and the optimizer in it if the caller chose one."""
-    if _read.is_from_a_file(path):
-        return _read.contents_of(path), path
+    if is_from_a_file(path):
+        return contents_of(path), path
     if isinstance(path, Checkpoint):
-        return _read.contents_of(path), None
+        return contents_of(path), None
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"the path is a {type(path).__name__}. Give a path, or what tfadam.checkpoint.read returns.")
-    return _read.contents_of(_read.read(path)), None
+    return contents_of(read(path)), None
 
 
 def prepare_run(
@@ -127,7 +133,7 @@ def points_of_training(
     yield from training.of_other_optimizers(contents, matched, state)
     yield from penalties.open_points(contents, matched, model, frozen)
     if settings.clipnorm is not None:
-        shares = clipping.shares(matched.links)
+        shares = clipping.clipnorm_shares(matched.links)
         if unsupported := [name for name, own in shares.items() if not model.host.can_clip(own)]:
             yield OpenPoint(
                 Word.GRADIENTS,
@@ -161,7 +167,7 @@ def untrained(contents: Contents, matched: Match, state: StoredAdam | None) -> s
     if state is None or not state.m:
         return frozen | matched.flagged_frozen
     trained = state.m.keys() | training.trained_otherwise(contents, matched).keys()
-    for name, links in copying.by_name(matched.links).items():
+    for name, links in copying.links_by_name(matched.links).items():
         are_trained = {link.key in trained for link in links}
         if len(are_trained) > 1 or len({link.key in state.m for link in links}) > 1:
             problem = f"only some of {listed(link.key for link in links)} were trained, but {name!r} holds them all"

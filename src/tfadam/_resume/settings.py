@@ -11,12 +11,15 @@ from tfadam._messages import listed
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._settings import CLIP_LIMITS, Settings
 from tfadam._state import AdamState
-from tfadam.checkpoint import _read
-from tfadam.checkpoint._optimizers.classes import Rule
-from tfadam.checkpoint._optimizers.inventory import Topic
-from tfadam.checkpoint._optimizers.keras import optimizer_config
-from tfadam.checkpoint._optimizers.untrained import is_global_step
-from tfadam.checkpoint._read import Contents, StoredAdam
+from tfadam.checkpoint._for_resuming import (
+    Contents,
+    StoredAdam,
+    Topic,
+    compiled_settings,
+    is_global_step,
+    record_of,
+    with_settings,
+)
 
 EXCLUSIONS = "exclude_from_weight_decay"
 _OTHER_SPELLINGS = {
@@ -35,11 +38,7 @@ def in_our_spelling(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def merged(contents: Contents, state: StoredAdam | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the stored settings, overridden by the given ones. A new kind of clipping replaces the old."""
-    if state is None:
-        compiled = optimizer_config.Compiled.of_model(contents.source)
-        stored = optimizer_config.new_record("", compiled, "keras").settings if compiled.rule is Rule.ADAM else {}
-    else:
-        stored = dict(state.settings)
+    stored = compiled_settings(contents.source) if state is None else dict(state.settings)
     if any(given.get(limit) is not None for limit in CLIP_LIMITS):
         stored = {name: value for name, value in stored.items() if name not in CLIP_LIMITS}
     return stored | {name: value for name, value in given.items() if name != "step"}
@@ -59,7 +58,7 @@ def with_given_betas(state: StoredAdam, given: Mapping[str, Any]) -> StoredAdam:
     }
     if not betas:
         return state
-    again = _read.with_settings(state, betas)
+    again = with_settings(state, betas)
     return again if again.step is not None or state.step is None else state
 
 
@@ -69,7 +68,7 @@ def _have_underflowed(state: StoredAdam) -> bool:
 
 def count_of(contents: Contents, state: StoredAdam, given: Mapping[str, Any]) -> int | None:
     """Returns the number of steps taken. Once the powers have underflowed, `global_step` is the best guess."""
-    adam = _read.record_of(state)
+    adam = record_of(state)
     if "step" in given:
         return given["step"]
     if _counts_batches(state) and adam.counter and given.get("gradient_accumulation_steps"):
@@ -82,18 +81,18 @@ def count_of(contents: Contents, state: StoredAdam, given: Mapping[str, Any]) ->
 
 def _counts_batches(state: StoredAdam) -> bool:
     """Whether the counter may count batches, of which the file does not tell how many make a step."""
-    adam = _read.record_of(state)
+    adam = record_of(state)
     return bool(adam.accumulators or adam.unidentified) and "gradient_accumulation_steps" not in adam.keras_options
 
 
 def needs_count(state: StoredAdam, settings: Settings) -> bool:
-    uses_powers = settings.variant == "tf1" and not _read.record_of(state).powers
+    uses_powers = settings.variant == "tf1" and not record_of(state).powers
     return settings.has_schedule or settings.traits.needs_step_count or uses_powers
 
 
 def clock(state: StoredAdam, count: int | None, settings: Settings) -> Clock:
     clock_alone = AdamState(m={}, v={}, step=count)
-    if _read.record_of(state).powers:
+    if record_of(state).powers:
         clock_alone.beta1_power, clock_alone.beta2_power = state.beta1_power, state.beta2_power
     return _state.checked_clock(clock_alone, settings)
 
@@ -111,7 +110,7 @@ def missing(
                 + how_to_give_the_rate,
             )
         return
-    adam = _read.record_of(state)
+    adam = record_of(state)
     if "learning_rate" not in state.settings and "learning_rate" not in given:
         cause = adam.unsupported.get(Topic.RATE, "")
         yield OpenPoint(None, " ".join(f"The learning rate is unknown. {cause} {how_to_give_the_rate}".split()))
@@ -132,7 +131,7 @@ def assumed_count(
     """Returns the count under its keyword, if the run needs it and it is only a guess."""
     count = count_of(contents, state, given)
     if _counts_batches(state):
-        is_averages = given.get("use_ema") and _read.record_of(state).unidentified
+        is_averages = given.get("use_ema") and record_of(state).unidentified
         is_guessed = not (is_averages or given.get("gradient_accumulation_steps"))
     else:
         is_guessed = count != state.step or "step" in state.assumed
@@ -142,7 +141,7 @@ def assumed_count(
 
 def assumed(contents: Contents, state: StoredAdam, given: Mapping[str, Any], settings: Settings) -> Iterator[OpenPoint]:
     """Yields the values that the file does not state and the caller has not given."""
-    unsupported = _read.record_of(state).unsupported
+    unsupported = record_of(state).unsupported
     values = {name: state.settings[name] for name in state.assumed if name in state.settings and name not in given}
     values |= assumed_count(contents, state, given, settings)
     if values:

@@ -7,18 +7,28 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from tfadam import _json
 from tfadam._resume import keras_places, order, variables
 from tfadam._resume.layers import Layer
 from tfadam._resume.order import Assumed, Position
 from tfadam._resume.variables import Place, Variable
 from tfadam._state import Shape
-from tfadam.checkpoint import _json
-from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
-from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
-from tfadam.checkpoint._formats.source import Naming, Source
-from tfadam.checkpoint._optimizers.keras import h5, layer_groups
-from tfadam.checkpoint._optimizers.untrained import is_bookkeeping
-from tfadam.checkpoint._read import Contents
+from tfadam.checkpoint._for_resuming import (
+    ROOT,
+    VARIABLE_SUFFIX,
+    Contents,
+    H5Weight,
+    KerasLayer,
+    LayerName,
+    Naming,
+    ObjectGraph,
+    Source,
+    attribute_path,
+    h5_weights,
+    is_bookkeeping,
+    layer_names_of,
+    variable_groups,
+)
 
 _LISTED_LAYER = re.compile(r"layer_with_weights-(\d+)")
 # Attributes by which Keras and its optimizers reach a variable a second time.
@@ -29,7 +39,7 @@ _DETOURS = re.compile(
 
 
 def layers_in(contents: Contents) -> list[Layer]:
-    return variables.layers_of(variables_in(contents))
+    return variables.recognise_layers(variables_in(contents))
 
 
 def variables_in(contents: Contents) -> list[Variable]:
@@ -45,7 +55,7 @@ def variables_in(contents: Contents) -> list[Variable]:
         adam = _of_object_graph(source, shapes)
     elif source.naming is Naming.KERAS_H5:
         adam = _of_h5(source, shapes)
-    elif layer_groups.variable_groups(shapes):
+    elif variable_groups(shapes):
         adam = _of_numbered_vars(source, shapes)
     else:
         adam = (_by_name(key, shape) for key, shape in shapes.items())
@@ -55,24 +65,24 @@ def variables_in(contents: Contents) -> list[Variable]:
 def _by_name(key: str, shape: Shape) -> Variable:
     """TensorFlow 1 numbers its layers as they are made. Keys of other kinds come here through safetensors."""
     *path, leaf = attribute_path(key) if key.endswith(VARIABLE_SUFFIX) else key.removesuffix(":0").split("/")
-    return Variable(key, leaf.strip("_"), shape, Place(tuple(path), position=order.from_names(path)))
+    return Variable(key, leaf.strip("_"), shape, Place(tuple(path), position=order.position_from_names(path)))
 
 
 def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
-    weights = [weight for weight in h5.weights_in_order(source) if weight.key in shapes]
+    weights = [weight for weight in h5_weights(source) if weight.key in shapes]
     listed = {weight.key for weight in weights}
     weights = _without_tied_copies(weights, source)
     configured: dict[str, list[LayerName]] = {}
     for name, _ in source.keras_model.walk():
         configured.setdefault(name[0], []).append(name)
 
-    def holder_of(weight: h5.Weight) -> LayerName:
+    def holder_of(weight: H5Weight) -> LayerName:
         scopes = weight.name.split("/")[:-1]
         inner = [name for name in configured.get(weight.layer, []) if name[-1] in scopes and name[1:]]
         return max(inner, key=len, default=(weight.layer,))
 
     holders = [holder_of(weight) for weight in weights]
-    places = keras_places.places(
+    places = keras_places.places_in(
         source.keras_model, {holder[:depth] for holder in holders for depth in range(len(holder) + 1)}
     )
     layer_numbers = {layer: number for number, layer in enumerate(dict.fromkeys(weight.layer for weight in weights))}
@@ -88,11 +98,11 @@ def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
     yield from (_by_name(key, shape) for key, shape in shapes.items() if key not in listed)
 
 
-def _without_tied_copies(weights: Sequence[h5.Weight], source: Source) -> list[h5.Weight]:
+def _without_tied_copies(weights: Sequence[H5Weight], source: Source) -> list[H5Weight]:
     """A head that shares an embedding stores it again, under the name that it has in its own layer."""
     at_home = {each.name: each.key for each in weights if each.layer in each.name.split("/")}
 
-    def is_a_copy(weight: h5.Weight) -> bool:
+    def is_a_copy(weight: H5Weight) -> bool:
         original = at_home.get(weight.name, weight.key)
         if weight.layer in weight.name.split("/") or original == weight.key:
             return False
@@ -108,15 +118,9 @@ def _scopes_inside(layer: str, scopes: list[str]) -> list[str]:
 
 
 def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
-    configured = layer_groups.configured_layers(source.keras_model)
-    groups = layer_groups.variable_groups(shapes)
-
-    def holder_of(group: str) -> LayerName:
-        around = layer_groups.holders(layer_groups.path_of(group), configured)
-        return tuple(each.layer.name for each in around)
-
-    holders = {group: holder_of(group) for group in groups}
-    places = keras_places.places(
+    groups = variable_groups(shapes)
+    holders = layer_names_of(groups, source.keras_model)
+    places = keras_places.places_in(
         source.keras_model, {name[:depth] for name in holders.values() for depth in range(len(name) + 1)}
     )
     model_name = _json.as_text(source.attributes.get("vars", {}).get("name"))
@@ -129,7 +133,7 @@ def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[V
         else:
             place = keras_places.place_within(Place((), position=()), parts)
             if is_in_running_order and parts[0] == "layers":  # Keras numbers the layers of each class as it lists them
-                own = len(order.from_names(parts[:2]))
+                own = len(order.position_from_names(parts[:2]))
                 steps = place.position or ()
                 place = place._replace(
                     position=tuple(
@@ -190,7 +194,9 @@ def _of_object_graph(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Va
                 place = place._replace(graph_name=names[:depth] or names[-1:], config=config)
             yield Variable(key, own_name if leaf.isdecimal() else leaf.strip("_"), shape, place)
         else:  # Keras 3 can store a weight in its optimizer's list, and nowhere else
-            yield Variable(key, own_name, shape, Place(tuple(scopes) or (key,), position=order.from_names(scopes)))
+            yield Variable(
+                key, own_name, shape, Place(tuple(scopes) or (key,), position=order.position_from_names(scopes))
+            )
 
 
 def _keras_layers_on(path: Sequence[str], graph: ObjectGraph, source: Source) -> list[KerasLayer]:

@@ -10,10 +10,7 @@ from tfadam._resume.layers import Kind, Model
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._settings import CLIP_LIMITS, Settings
-from tfadam.checkpoint import _read
-from tfadam.checkpoint._optimizers.inventory import Topic
-from tfadam.checkpoint._optimizers.untrained import STATISTICS
-from tfadam.checkpoint._read import Contents, StoredAdam
+from tfadam.checkpoint._for_resuming import STATISTICS, Contents, StoredAdam, Topic, record_of
 
 _AS_PLAIN_ADAM = "tfadam goes on as plain Adam."
 _POINT_OF_TOPIC = {
@@ -30,7 +27,7 @@ _POINT_OF_TOPIC = {
 
 
 def of_the_optimizer(state: StoredAdam, reproduced: Collection[Topic]) -> Iterator[OpenPoint]:
-    for topic, sentence in _read.record_of(state).unsupported.items():
+    for topic, sentence in record_of(state).unsupported.items():
         if topic in _POINT_OF_TOPIC and topic not in reproduced:
             word, remedy = _POINT_OF_TOPIC[topic]
             yield OpenPoint(word, f"{sentence} {remedy}".strip())
@@ -67,7 +64,7 @@ def of_other_optimizers(contents: Contents, matched: Match, state: StoredAdam | 
             "Adam trains them in its place.",
         )
     for other in contents.optimizers if state else ():
-        is_another = state is not None and _read.record_of(other).slots is not _read.record_of(state).slots
+        is_another = state is not None and record_of(other).slots is not record_of(state).slots
         if is_another and (keys := [link.key for link in matched.links if link.key in other.m]):
             yield OpenPoint(
                 Word.OPTIMIZER,
@@ -101,7 +98,7 @@ def of_frozen_layers(
 
 def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Settings) -> Iterator[OpenPoint]:
     """A sparse gradient is more than a way to store one: lazy steps and clipping both see its slices."""
-    keys_by_name = {name: links[0].key for name, links in copying.by_name(matched.links).items()}
+    keys_by_name = {name: links[0].key for name, links in copying.links_by_name(matched.links).items()}
     dense_tables = {
         layer.name: key
         for layer in model.layers
@@ -115,7 +112,7 @@ def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Set
         )
     # Only a TensorFlow 1 graph can show that a lookup's gradient was dense.
     has_graph = settings.variant == "tf1" and "epsilon" not in state.assumed
-    sparse = _read.record_of(state).sparse_variables
+    sparse = record_of(state).sparse_variables
     clipped = [name for name, key in dense_tables.items() if key in sparse or not has_graph]
     if clipped and any(getattr(settings, limit) is not None for limit in CLIP_LIMITS):
         yield OpenPoint(
@@ -127,7 +124,7 @@ def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Set
 
 def reproduced_by_keras(state: StoredAdam, given: Mapping[str, Any]) -> list[Topic]:
     """Returns what a Keras optimizer carries on, given its options in the file or from the caller."""
-    adam = _read.record_of(state)
+    adam = record_of(state)
     options = adam.keras_options | dict(given)
     topics = []
     if options.get("use_ema") or (adam.unidentified and options.get("gradient_accumulation_steps")):

@@ -12,9 +12,7 @@ from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.refusals import misfit_error
 from tfadam._resume.report import Report
 from tfadam._state import AdamState, Array
-from tfadam.checkpoint import _tensors
-from tfadam.checkpoint._read import Contents
-from tfadam.checkpoint._tensors import Tensors
+from tfadam.checkpoint._for_resuming import Contents, Tensors, as_stored
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,11 @@ class Transfer:
 
     def links(self) -> dict[str, list[Link]]:
         """Returns the links by name in the model."""
-        return copying.by_name(self.match.links)
+        return copying.links_by_name(self.match.links)
 
     def trained_links(self) -> dict[str, list[Link]]:
         """Returns, by name in the model, the links whose stored tensor has moments."""
-        return copying.by_name([link for link in self.match.links if self.state and link.key in self.state.m])
+        return copying.links_by_name([link for link in self.match.links if self.state and link.key in self.state.m])
 
     def report(self) -> Report:
         return Report(self.match, [point for point in self.open_points if point.word not in self.accepted])
@@ -70,7 +68,7 @@ def _verify(contents: Contents, matched: Match, state: AdamState | None) -> None
     keys = dict.fromkeys(link.key for link in matched.links)
     tensors = {key: [contents.source.tensors[key]] for key in keys}
     for moments in _state.slots_of(state).values() if state else ():
-        described = _tensors.describe(moments)
+        described = as_stored(moments)
         for key in keys.keys() & described.keys():
             tensors[key].append(described[key])
     for key, (weight, *its_moments) in tensors.items():

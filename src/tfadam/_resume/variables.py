@@ -71,7 +71,7 @@ def role_of(variable: Variable) -> str:
     return _ROLES.get(variable.leaf, variable.leaf)
 
 
-def layers_of(variables: Iterable[Variable]) -> list[Layer]:
+def recognise_layers(variables: Iterable[Variable]) -> list[Layer]:
     by_path: dict[tuple[str, ...], list[Variable]] = defaultdict(list)
     for variable in variables:
         by_path[variable.place.path].append(variable)
@@ -107,7 +107,7 @@ def new_layer(place: Place, kind: Kind, variables: Mapping[str, Variable], **sha
 
 
 def _loose(variable: Variable) -> Layer:
-    place = variable.place.inside(variable.leaf, *order.from_names([variable.leaf]))
+    place = variable.place.inside(variable.leaf, *order.position_from_names([variable.leaf]))
     is_embedding = len(variable.shape) == 2 and re.search(r"(word|token_type|position)_embeddings", variable.leaf)
     if is_embedding:
         return new_layer(place, Kind.EMBEDDING, {"embeddings": variable})

@@ -20,12 +20,23 @@ from tfadam._resume.open_points import Accept, OpenPoint, Word
 from tfadam._resume.run import RunPath, open_run
 from tfadam._settings import Settings, is_plain_number
 from tfadam._state import Array, Shape
-from tfadam.checkpoint import _destination, _formats, _output, _read, _tensors, _write
-from tfadam.checkpoint._formats.source import Draft, Naming
-from tfadam.checkpoint._optimizers.inventory import Topic
-from tfadam.checkpoint._optimizers.untrained import is_global_step
-from tfadam.checkpoint._read import Contents, StoredAdam
-from tfadam.checkpoint._tensors import StoredTensor, Tensors
+from tfadam.checkpoint._for_resuming import (
+    Contents,
+    Naming,
+    StoredAdam,
+    StoredTensor,
+    Tensors,
+    Topic,
+    add_under_default_names,
+    add_under_stored_names,
+    cast,
+    computed,
+    in_memory,
+    is_global_step,
+    parse_destination,
+    record_of,
+    write_like,
+)
 
 
 class Trained(NamedTuple):
@@ -91,7 +102,7 @@ def _write_bundle(
     force: bool,
 ) -> None:
     """Writes the checkpoint, unless a point is open. Each tensor is made only as it is written."""
-    prefix = _destination.parse(destination)
+    prefix = parse_destination(destination)
     stored = like.source.tensors
     links_by_key = defaultdict(list)
     for link in matched.links:
@@ -99,7 +110,7 @@ def _write_bundle(
 
     def backwards(key: str, parameter: Callable[[str], Array]) -> StoredTensor:
         compute = functools.partial(copying.backwards, links_by_key[key], stored[key].shape, parameter)
-        return _tensors.computed(stored[key].dtype, stored[key].shape, compute)
+        return computed(stored[key].dtype, stored[key].shape, compute)
 
     tensors = dict(stored) | {key: backwards(key, ours.weight) for key in links_by_key}
     moved = [key for key, links in links_by_key.items() if _has_moments(links, ours)]
@@ -108,9 +119,9 @@ def _write_bundle(
     new_state = _state.state_from(slots, ours.clock, ours.groups[0].variant)
 
     if state is not None and (state.m or like.inventory.name_based):
-        _write.add_under_stored_names(tensors, new_state, like, _read.record_of(state))
+        add_under_stored_names(tensors, new_state, like, record_of(state))
     elif like.inventory.name_based:
-        _write.add_under_default_names(tensors, new_state)
+        add_under_default_names(tensors, new_state)
     else:
         keys = []
 
@@ -130,8 +141,7 @@ def _write_bundle(
     open_points.check(
         points, accepted, f"TensorFlow may not go on from {prefix} as this run would. Nothing was written."
     )
-    draft = Draft(tensors, graph_file=like.source.meta_file)
-    _output.write(prefix, _formats.BUNDLE, draft, force=force, becomes_latest=True, protected=like.source)
+    write_like(prefix, tensors, like, force)
 
 
 def _has_moments(links: list[Link], ours: Trained) -> bool:
@@ -141,7 +151,7 @@ def _has_moments(links: list[Link], ours: Trained) -> bool:
 def _stale_averages(like: Contents, state: StoredAdam | None, matched: Match, ours: Trained) -> Iterator[OpenPoint]:
     if state is not None and ours.clock.step is not None and ours.clock.step == state.step:
         return
-    unsupported = _read.record_of(state).unsupported if state else {}
+    unsupported = record_of(state).unsupported if state else {}
     if Topic.AVERAGES in unsupported or any(link.key in like.inventory.averages for link in matched.links):
         yield OpenPoint(
             Word.AVERAGES,
@@ -157,11 +167,11 @@ def _stale_averages(like: Contents, state: StoredAdam | None, matched: Match, ou
 def _write_settings(tensors: dict[str, StoredTensor], state: StoredAdam, ours: Trained) -> list[str]:
     """Writes each setting that `like` keeps in a variable, if the optimizer has one number for it. Returns those."""
     written = []
-    for name, key in _read.record_of(state).setting_keys.items():
+    for name, key in record_of(state).setting_keys.items():
         values = [getattr(group, name) for group in ours.groups if name != "weight_decay" or group.decays] or [0.0]
         are_numbers = all(is_plain_number(value) or hasattr(value, "device") for value in values)
         if are_numbers and len(set(map(float, values))) == 1 and not callable(state.settings.get(name)):
-            tensors[key] = _tensors.cast(_tensors.in_memory(np.float64(float(values[0]))), tensors[key].dtype)
+            tensors[key] = cast(in_memory(np.float64(float(values[0]))), tensors[key].dtype)
             written.append(name)
     return written
 
@@ -171,7 +181,7 @@ def _advance_global_step(
 ) -> list[OpenPoint]:
     """Adds the steps taken since. It need not be Adam's own count: two optimizers may both advance it."""
     source = like.source
-    own_counter = _read.record_of(state).counter if state else None
+    own_counter = record_of(state).counter if state else None
     keys = [key for key in like.weights if is_global_step(key, source.tensors[key]) and key != own_counter]
     if not keys:
         return []
@@ -184,5 +194,5 @@ def _advance_global_step(
         ]
     for key in keys:
         advanced = source.count(key) + ours.clock.step - before
-        tensors[key] = _tensors.in_memory(np.array(advanced, source.tensors[key].dtype))
+        tensors[key] = in_memory(np.array(advanced, source.tensors[key].dtype))
     return []

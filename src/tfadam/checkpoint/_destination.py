@@ -37,7 +37,7 @@ _FORMATS_OF_ENDING = {
 _PART_OF_A_BUNDLE = re.compile(r"(\.index|\.meta|-\d{5}-of-\d{5})$", re.IGNORECASE)
 
 
-def parse(given: str | os.PathLike[str]) -> Path:
+def parse_destination(given: str | os.PathLike[str]) -> Path:
     """Returns the absolute path, unless it is that of a folder."""
     path = locate.absolute(given)
     if os.path.basename(given) in ("", ".", "..") or path.is_dir():

@@ -90,7 +90,7 @@ class Tensors(Mapping[str, Array]):
         return f"<{len(self)} stored tensors>"
 
 
-def describe(arrays: Mapping[str, npt.ArrayLike]) -> dict[str, StoredTensor]:
+def as_stored(arrays: Mapping[str, npt.ArrayLike]) -> dict[str, StoredTensor]:
     """What is stored stays on disk; arrays in memory are wrapped."""
     if isinstance(arrays, Tensors):
         return dict(arrays._stored)

@@ -38,14 +38,14 @@ def write(
             `w/Adam`, `w/Adam_1` and `beta1_power`, which a graph with scopes does not find.
         force: Replace a checkpoint at `prefix`, and remove a `.meta` of another run there.
     """
-    destination = _destination.parse(prefix)
+    destination = _destination.parse_destination(prefix)
     states = _as_list(state)
     likes = _as_list(like)
     if likes and len(likes) != len(states):
         raise ValueError(f"like has {len(likes)} optimizers for {len(states)} states. Give one for each.")
     if not_text := [name for name in weights if not isinstance(name, str)]:
         raise TypeError(f"the weights are keyed by {not_text[0]!r}, but names must be str.")
-    tensors = _tensors.describe(weights)
+    tensors = _tensors.as_stored(weights)
     templates = [each if is_from_a_file(each) else None for each in likes or states]
     files = [contents_of(each) if each else None for each in templates]
     object_graph = _object_graph(weights, tensors, files)
@@ -63,6 +63,12 @@ def write(
         tensors[OBJECT_GRAPH] = _restricted(object_graph, tensors, destination)
     source = next((file.source for file in files if file), None)
     _output.write(destination, _formats.BUNDLE, Draft(tensors), force=force, becomes_latest=True, origin=source)
+
+
+def write_like(prefix: Path, tensors: Mapping[str, StoredTensor], like: Contents, force: bool) -> None:
+    """Writes a bundle as the latest in its folder, with the `.meta` of `like`, which it never changes."""
+    draft = Draft(tensors, graph_file=like.source.meta_file)
+    _output.write(prefix, _formats.BUNDLE, draft, force=force, becomes_latest=True, protected=like.source)
 
 
 def _as_list(states: AdamState | Sequence[AdamState] | None) -> list[AdamState]:
@@ -138,7 +144,7 @@ def add_under_stored_names(
 
 
 def _moments_by_variable(weights: Mapping[str, StoredTensor], state: AdamState) -> dict[str, dict[str, StoredTensor]]:
-    slots = {slot: _tensors.describe(moments) for slot, moments in _state.slots_of(state).items()}
+    slots = {slot: _tensors.as_stored(moments) for slot, moments in _state.slots_of(state).items()}
     by_variable = {}
     for variable in dict.fromkeys(itertools.chain(*slots.values())):
         holders = {"the weights": weights} | {f"state.{slot}": moments for slot, moments in slots.items()}

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfadam._messages import listed
-from tfadam.checkpoint import _destination, _formats
+from tfadam.checkpoint import _destination, _formats, _output
 from tfadam.checkpoint._formats import Format, safetensors
 from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH
-from tfadam.checkpoint._formats.source import Draft, Naming
+from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
 from tfadam.checkpoint._optimizers import metadata
 from tfadam.checkpoint._optimizers.inventory import Inventory
 from tfadam.checkpoint._read import Contents
@@ -19,6 +19,13 @@ class Edited(NamedTuple):
     kind: Format
     draft: Draft
     notes: Sequence[str] = ()
+
+    def write(self, destination: Path, source: Source, force: bool, progress: Progress) -> list[str]:
+        """Writes it, without touching `source` or a folder's latest checkpoint. Returns sentences for the user."""
+        notes = _output.write(
+            destination, self.kind, self.draft, force=force, becomes_latest=False, protected=source, progress=progress
+        )
+        return [*self.notes, *notes]
 
     def noting(self, *sentences: str) -> "Edited":
         return self._replace(notes=[*self.notes, *sentences])

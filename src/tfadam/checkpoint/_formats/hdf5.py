@@ -10,9 +10,10 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tfadam import _json
 from tfadam._cuts import cuts
 from tfadam._state import Array
-from tfadam.checkpoint import _json, _tensors
+from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged, damaged_if
 from tfadam.checkpoint._formats.source import Draft, Progress
 from tfadam.checkpoint._tensors import CHUNK_BYTES, StoredTensor

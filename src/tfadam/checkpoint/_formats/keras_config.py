@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tfadam.checkpoint import _json
+from tfadam import _json
 
 LayerName: TypeAlias = tuple[str, ...]  # a layer's name, after those of the models around it
 

@@ -10,9 +10,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from tfadam.checkpoint import _json
+from tfadam import _json
 from tfadam.checkpoint._errors import CheckpointError, check_expansion, damaged, damaged_if
 from tfadam.checkpoint._formats import hdf5
+from tfadam.checkpoint._formats.json_text import parse_object
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
 from tfadam.checkpoint._tensors import CHUNK_BYTES
 
@@ -50,8 +51,8 @@ def read_hdf5(path: Path) -> Source:
     if "model_weights" in source.attributes or any(name.startswith("layer_names") for name in map(str, root)):
         source.format = H5
         source.naming = Naming.KERAS_H5
-        source.config = _json.parse_object(root.get("model_config", "{}"), path)
-        source.training = _json.parse_object(root.get("training_config", "{}"), path)
+        source.config = parse_object(root.get("model_config", "{}"), path)
+        source.training = parse_object(root.get("training_config", "{}"), path)
         _name_the_nameless(source)
         source.keras_version = _json.as_text(root.get("keras_version"))
         return source
@@ -92,7 +93,7 @@ def _add_unzipped_config(source: Source) -> None:
     if not path.is_file():
         return
     try:
-        _add_config(source, _json.parse_object(path.read_bytes(), path))
+        _add_config(source, parse_object(path.read_bytes(), path))
     except (CheckpointError, OSError):
         raise CheckpointError(
             f"{path} cannot be read, and holds the run's settings. Mend it, or move it away."
@@ -112,7 +113,7 @@ def read_sharded(shard_map: Path) -> Source:
 
 
 def _shard_names(shard_map: bytes, path: Path) -> list[str]:
-    weight_map = _json.as_object(_json.parse_object(shard_map, path).get("weight_map"))
+    weight_map = _json.as_object(parse_object(shard_map, path).get("weight_map"))
     names = [name for value in weight_map.values() for name in (_json.as_list(value) or [value])]
     if not names or not all(isinstance(name, str) and name and PurePath(name).name == name for name in names):
         raise damaged(path, "it does not name shards in its own folder")
@@ -123,7 +124,7 @@ def read_zip(path: Path) -> Source:
     source = _source(ZIP, path, _unpack_weights(path))
     with damaged_if(path, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(path) as archive:
         config = archive.read(_top_folder(archive, path) + _CONFIG)
-    _add_config(source, _json.parse_object(config, path))
+    _add_config(source, parse_object(config, path))
     return source
 
 

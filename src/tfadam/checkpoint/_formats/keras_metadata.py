@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from tfadam.checkpoint import _json
+from tfadam import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats import protos
+from tfadam.checkpoint._formats.json_text import parse_object
 from tfadam.checkpoint._formats.keras_config import KerasLayer
 from tfadam.checkpoint._formats.object_graph import ROOT
 from tfadam.checkpoint._formats.source import Source
@@ -35,4 +36,4 @@ def _metadata_by_node(saved_model: Path) -> dict[int, _json.Object]:
         texts = {
             node: each.user_object.metadata for graph in graphs[:1] for node, each in enumerate(graph.objects.nodes)
         }
-    return {node: _json.parse_object(text, path) for node, text in texts.items() if text.startswith(b"{")}
+    return {node: parse_object(text, path) for node, text in texts.items() if text.startswith(b"{")}

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from tfadam import _json
 from tfadam._state import Shape
-from tfadam.checkpoint import _json, _tensors
+from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged, damaged_if
 from tfadam.checkpoint._formats import streams
+from tfadam.checkpoint._formats.json_text import parse_object
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
 from tfadam.checkpoint._formats.streams import crc32c
 
@@ -63,7 +65,7 @@ def read(path: Path) -> Source:
 
 def _our_metadata(path: Path, entries: dict[str, str], described: dict[str, _HeaderEntry]) -> _json.Object:
     text = entries.get(_OUR_ENTRY, "{}")
-    metadata = _json.parse_object(text, path)
+    metadata = parse_object(text, path)
     version = metadata.get("version")
     if isinstance(version, int) and version > VERSION:
         raise CheckpointError(f"{path} has metadata of version {version}, from a newer tfadam. Upgrade tfadam.")

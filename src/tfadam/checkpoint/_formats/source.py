@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from tfadam.checkpoint import _json
+from tfadam import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats.graph_def import GraphDef
 from tfadam.checkpoint._formats.keras_config import KerasLayer

@@ -6,8 +6,7 @@
 import dataclasses
 from typing import Any, TypedDict, cast
 
-from tfadam import _schedules
-from tfadam.checkpoint import _json
+from tfadam import _json, _schedules
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import name_based
 from tfadam.checkpoint._optimizers.inventory import (

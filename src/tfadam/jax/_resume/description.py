@@ -8,11 +8,22 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from tfadam._resume import layouts, order, variables
-from tfadam._resume.clipping import Share
-from tfadam._resume.layers import RECURRENT_KIND_BY_GATES, Host, Kind, Layer, Model, Part
-from tfadam._resume.order import Position
-from tfadam._resume.variables import Place, Variable
+from tfadam._resume import (
+    RECURRENT_KIND_BY_GATES,
+    Host,
+    Kind,
+    Layer,
+    Model,
+    Part,
+    Place,
+    Position,
+    Share,
+    Variable,
+    attention_part,
+    part_of,
+    position_from_names,
+    recognise_layers,
+)
 from tfadam.jax._resume import tracing
 from tfadam.jax._resume.tracing import Apply
 from tfadam.jax._state import Tree, leaves_by_name
@@ -48,7 +59,7 @@ def describe(params: Tree, apply: Apply | None, example: object) -> Model:
             by_cell[tuple(outer)][f"{part.rstrip('_')}/{variable.leaf}"] = variable
     cells = [cell for path, members in by_cell.items() if (cell := _cell(_place(path), members))]
     in_cells = {name for cell in cells for name in cell.tensor_names()}
-    others = variables.layers_of(variable for variable in found if variable.name not in in_cells)
+    others = recognise_layers(variable for variable in found if variable.name not in in_cells)
     for layer in others:
         if layer.traits.get("is_transposed") and layer.shapes["kernel"][-1] == layer.shapes["kernel"][-2]:
             doubt = "flax flips a transposed convolution's kernel and swaps its channels, unless transpose_kernel=True"
@@ -83,10 +94,10 @@ def _place(path: tuple[str, ...]) -> Place:
 
 def _steps(name: str) -> Position:
     """flax's numbers follow creation, and prove no order: in Dense()(Dense()(x)), Dense_0 runs last."""
-    part = order.attention_part(name)
+    part = attention_part(name)
     if part is not None:
         return ("attention", part)
-    return order.from_names([name])
+    return position_from_names([name])
 
 
 def _cell(place: Place, members: Mapping[str, Variable]) -> Layer | None:
@@ -133,6 +144,6 @@ def _side_by_side(pieces: list[Variable]) -> list[Part]:
         return [Part(pieces[0].name)]
     width = pieces[0].shape[-1]
     return [
-        Part(piece.name, layouts.part_of(len(piece.shape) - 1, number * width, (number + 1) * width))
+        Part(piece.name, part_of(len(piece.shape) - 1, number * width, (number + 1) * width))
         for number, piece in enumerate(pieces)
     ]

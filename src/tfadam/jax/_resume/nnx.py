@@ -7,12 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from tfadam._resume import run
-from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.forward_pass import ForwardPass
-from tfadam._resume.layers import Model
-from tfadam._resume.open_points import Accept
-from tfadam._resume.run import RunPath
+from tfadam._resume import Accept, ForwardPass, Layouts, Model, Names, RunPath, prepare_run
 from tfadam._state import Array
 from tfadam.jax._resume.description import describe
 from tfadam.jax._resume.resume import state_of, transformation_of, weights_of
@@ -46,7 +41,7 @@ def resume_nnx(
         return copy(*inputs)
 
     model = _with_its_settings(describe(weights, apply, example), module)
-    prepared = run.prepare_run(
+    prepared = prepare_run(
         path, model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
     )
     prepared.check()

@@ -8,12 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfadam import _state
-from tfadam._resume import copying, run
-from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.links import Link
-from tfadam._resume.open_points import Accept
-from tfadam._resume.report import Report
-from tfadam._resume.run import Run, RunPath
+from tfadam._resume import Accept, Layouts, Link, Names, Report, Run, RunPath, assembled, prepare_run
 from tfadam._settings import Settings
 from tfadam._state import Array
 from tfadam.jax._optimizer import Transformation, adam
@@ -43,7 +38,7 @@ def resume(
     `apply(params, *example)` computes the outputs in inference, and lets the port be checked by numbers.
     `tfadam.torch.resume` describes the other arguments.
     """
-    prepared = run.prepare_run(
+    prepared = prepare_run(
         path,
         describe(params, apply, example),
         expected=expected,
@@ -70,7 +65,7 @@ def match(
     **settings: Any,
 ) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
-    return run.prepare_run(
+    return prepare_run(
         path,
         describe(params, apply, example),
         expected=expected,
@@ -125,7 +120,7 @@ def _filled(
     filled = {}
     for name, own_links in links.items():
         dtype = jnp.result_type(leaves[name])
-        value = copying.assembled(own_links, stored, jnp.shape(leaves[name]), are_weights)
+        value = assembled(own_links, stored, jnp.shape(leaves[name]), are_weights)
         filled[name] = placed_like(
             np.asarray(value, dtype if are_weights else _state.moment_dtype(dtype)), leaves[name]
         )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tfadam._resume.forward_pass import ForwardPass, Value
+from tfadam._resume import ForwardPass, Value
 from tfadam._state import Array
 from tfadam.jax._state import Tree, leaves_by_name, shaped_like
 

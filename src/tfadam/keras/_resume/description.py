@@ -7,12 +7,21 @@ from typing import NamedTuple
 
 import keras
 
-from tfadam._resume import keras_places, variables
-from tfadam._resume.layers import Host, Model
-from tfadam._resume.variables import Place, Variable
-from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
-from tfadam.checkpoint._optimizers.inventory import Constraint, Penalty
-from tfadam.checkpoint._optimizers.keras import regularizers
+from tfadam._resume import (
+    Constraint,
+    Host,
+    KerasLayer,
+    LayerName,
+    Model,
+    Penalty,
+    Place,
+    Variable,
+    as_call,
+    penalty_of,
+    place_within,
+    places_in,
+    recognise_layers,
+)
 from tfadam.keras._resume import tracing
 from tfadam.keras._variables import dtype_of
 
@@ -79,7 +88,7 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
         raise ValueError("two variables have the same path. Give each layer its own name.")
 
     with_weights = {owners[id(w)].names[:depth] for w in weights for depth in range(len(owners[id(w)].names) + 1)}
-    places = keras_places.places(_config_of(model), with_weights)
+    places = places_in(_config_of(model), with_weights)
     numbers = {layer.name: number for number, layer in enumerate(_sublayers(model))}
     is_chain = isinstance(model, (keras.Sequential, keras.Function))
 
@@ -91,13 +100,13 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
             depth, outer = 1, Place(found.names[:1], position=(numbers[found.names[0]],))
         else:
             outer = Place((), position=())
-        place = keras_places.place_within(outer, found.attributes[depth:])
+        place = place_within(outer, found.attributes[depth:])
         return place._replace(
             class_name=type(found.layer).__name__, config=_traits_of(found.layer), other_words=found.names[depth:]
         )
 
     described = [Variable(w.path, w.name, tuple(w.shape), place_of(owners[id(w)])) for w in weights]
-    layers = variables.layers_of(described)
+    layers = recognise_layers(described)
     for layer in layers:
         layer.traits["stops_when_frozen"] = True
     return Described(
@@ -111,9 +120,7 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
             how_to_run="Pass example, so that the model can be run." if example is None else "",
             untrainable={path for path, w in by_path.items() if not w.trainable},
             penalties=list(_penalties(everything, weights)),
-            constraints=[
-                Constraint((), w.path, regularizers.as_call(_serialized(w.constraint))) for w in weights if w.constraint
-            ],
+            constraints=[Constraint((), w.path, as_call(_serialized(w.constraint))) for w in weights if w.constraint],
         ),
         variables=by_path,
         layers={path: owners[id(w)].layer for path, w in by_path.items()},
@@ -128,10 +135,10 @@ def _serialized(regularizer_or_constraint: object) -> object:
 
 
 def _penalties(everything: list[_Sublayer], weights: list[keras.Variable]) -> Iterator[Penalty]:
-    penalties = [regularizers.penalty((), w.path, _serialized(w.regularizer)) for w in weights if w.regularizer]
+    penalties = [penalty_of((), w.path, _serialized(w.regularizer)) for w in weights if w.regularizer]
     for found in everything:
         if regularizer := found.layer.activity_regularizer:
-            penalties.append(regularizers.penalty(found.names, "activity", _serialized(regularizer)))
+            penalties.append(penalty_of(found.names, "activity", _serialized(regularizer)))
     return (each for each in penalties if each.l1 or each.l2 or each.description)
 
 

@@ -6,13 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfadam._resume import copying, run
-from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.keras_extras import KerasExtras
-from tfadam._resume.links import Link
-from tfadam._resume.open_points import Accept
-from tfadam._resume.report import Report
-from tfadam._resume.run import Run, RunPath
+from tfadam._resume import Accept, KerasExtras, Layouts, Link, Names, Report, Run, RunPath, assembled, prepare_run
 from tfadam._schedules import StoredSchedule
 from tfadam._state import Array
 from tfadam.keras import _optimizer
@@ -40,7 +34,7 @@ def resume(
     `tfadam.torch.resume` describes the arguments. Variables are named by their `path`.
     """
     described = describe(model, example, needs_whole_example=expected is not None)
-    prepared = run.prepare_run(
+    prepared = prepare_run(
         path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
     )
     prepared.check()
@@ -80,7 +74,7 @@ def match(
     **settings: Any,
 ) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
-    return run.prepare_run(
+    return prepare_run(
         path,
         describe(model, example, needs_whole_example=expected is not None).model,
         expected=expected,
@@ -107,7 +101,7 @@ def _assign(
 ) -> None:
     for name, variable in variables.items():
         if name in links and all(link.key in stored for link in links[name]):
-            value = copying.assembled(links[name], stored, tuple(variable.shape), are_weights)
+            value = assembled(links[name], stored, tuple(variable.shape), are_weights)
             variable.assign(np.asarray(value, order="C"))
             del value  # before the next is read
 

@@ -7,8 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfadam._graph import inputs_first
-from tfadam._resume.forward_pass import ForwardPass, Value
+from tfadam._resume import ForwardPass, Value, inputs_first
 from tfadam._state import Array
 from tfadam.keras._variables import dtype_of
 

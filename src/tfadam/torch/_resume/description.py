@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tfadam._backends.torch.tensors import is_distributed
-from tfadam._resume.forward_pass import ForwardPass
-from tfadam._resume.layers import ATTENTION_OUTPUT, Layer, Model
-from tfadam._resume.order import Chained
+from tfadam._resume import ATTENTION_OUTPUT, Chained, ForwardPass, Layer, Model
 from tfadam._state import Array
 from tfadam.torch._resume import containers, module_layers, tracing, unseen_features
 from tfadam.torch._resume.features import FeatureOrders

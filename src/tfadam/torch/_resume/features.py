@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from tfadam._resume.layouts import positions_when_channels_first
+from tfadam._resume import positions_when_channels_first
 from tfadam._state import Array
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "ravel"}

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from tfadam._backends.torch import tensors
-from tfadam._resume.clipping import Share
-from tfadam._resume.layers import Host
-from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._resume import Host, OpenPoint, Share, Word
 from tfadam._settings import Settings
 
 

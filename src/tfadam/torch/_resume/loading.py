@@ -8,10 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tfadam._backends.torch import tensors
-from tfadam._resume import copying
-from tfadam._resume.clipping import Share
-from tfadam._resume.links import Link
-from tfadam._resume.match import Match
+from tfadam._resume import Link, Match, Share, assembled, links_by_name, placed_values
 from tfadam._state import Array
 from tfadam.torch import _groups, _moments
 from tfadam.torch._optimizer import Adam
@@ -36,7 +33,7 @@ def check_can_be_filled(targets: Mapping[str, Tensor], match: Match) -> None:
 
 @torch.no_grad()
 def load_weights(model: nn.Module, targets: Mapping[str, Tensor], match: Match, weights: Mapping[str, Array]) -> None:
-    for name, links in copying.by_name(match.links).items():
+    for name, links in links_by_name(match.links).items():
         _fill(targets[name], links, weights, are_weights=True)
     for constant in match.constants:
         target = targets[constant.name]
@@ -88,10 +85,10 @@ def load_moments(
 
 def _fill(target: Tensor, links: Sequence[Link], stored: Mapping[str, Array], are_weights: bool) -> None:
     if tensors.is_distributed(target):
-        whole = _as_tensor(copying.assembled(links, stored, tuple(target.shape), are_weights))
+        whole = _as_tensor(assembled(links, stored, tuple(target.shape), are_weights))
         target.copy_(tensors.placed_like(whole.contiguous(), target))
         return
-    for link, value in copying.placed_values(links, stored, are_weights):
+    for link, value in placed_values(links, stored, are_weights):
         if link.where:
             where = tuple(index if isinstance(index, slice) else torch.from_numpy(index) for index in link.where)
             target[where] = _as_tensor(value).to(target.device, target.dtype)

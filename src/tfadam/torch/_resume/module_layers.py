@@ -7,9 +7,20 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from tfadam._resume import layouts
-from tfadam._resume.layers import LOOSE, Kind, Layer, Part
-from tfadam._resume.layouts import AS_IS, TRANSPOSED, Layout
+from tfadam._resume import (
+    AS_IS,
+    DEPTHWISE_AS_GROUPS,
+    LOOSE,
+    TRANSPOSED,
+    Index,
+    Kind,
+    Layer,
+    Layout,
+    Part,
+    block_positions,
+    channels_first,
+    one_row,
+)
 from tfadam._state import Array, Shape
 from tfadam.torch._resume.containers import CONVOLUTIONS
 from tfadam.torch._resume.features import FeatureOrders
@@ -75,7 +86,7 @@ def layers_of(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -
 def _reordered(
     name: str, layout: Layout, rank: int, rows: Array | None, columns: Array | None, is_feature_order: bool
 ) -> Part:
-    where: layouts.Index = ()
+    where: Index = ()
     if rows is not None and columns is not None:
         where = np.ix_(rows, columns)
     elif rows is not None:
@@ -112,9 +123,9 @@ def _dense(weight: Held, bias: Held | None, orders: FeatureOrders) -> Layer:
 def _convolution(module: nn.modules.conv._ConvNd, held: dict[str, Held], orders: FeatureOrders) -> Layer:
     weight = held["weight"]
     first, second, *space = weight.shape
-    layout = layouts.channels_first(len(weight.shape))
+    layout = channels_first(len(weight.shape))
     if module.groups == module.in_channels > 1 and not module.transposed:
-        layout = layouts.DEPTHWISE_AS_GROUPS.then(layout)
+        layout = DEPTHWISE_AS_GROUPS.then(layout)
     of_outputs = _SHUFFLE_DOUBT if module.out_channels in orders.shuffled_widths else ""
     of_inputs = _SHUFFLE_DOUBT if module.in_channels in orders.unshuffled_widths else ""
     layer = Layer(
@@ -166,7 +177,7 @@ def _cell(module: nn.RNNBase | nn.RNNCellBase, held: Mapping[str, Held | None], 
     assert kernel and recurrent_kernel
     is_gru = isinstance(module, (nn.GRU, nn.GRUCell))
     kind = Kind.GRU if is_gru else Kind.LSTM if isinstance(module, (nn.LSTM, nn.LSTMCell)) else Kind.RNN
-    gates = layouts.block_positions(_GRU_GATE_POSITIONS, module.hidden_size) if is_gru else None
+    gates = block_positions(_GRU_GATE_POSITIONS, module.hidden_size) if is_gru else None
     takes_image = len(orders.of_inputs.get(kernel.name, ())) == kernel.shape[1]  # only the first level does
     of_inputs_alone = FeatureOrders(of_inputs=orders.of_inputs if takes_image else {})
     layer = Layer(
@@ -186,7 +197,7 @@ def _cell(module: nn.RNNBase | nn.RNNCellBase, held: Mapping[str, Held | None], 
     if bias and second_bias and gates is not None:  # Keras's GRU has both biases, as the rows of one matrix
         layer.shapes["bias"] = (2, *bias.shape)
         layer.parts["bias"] = [
-            Part(each.name, layouts.row(number), (gates,)) for number, each in enumerate((bias, second_bias))
+            Part(each.name, one_row(number), (gates,)) for number, each in enumerate((bias, second_bias))
         ]
     elif bias and second_bias:
         layer.shapes["bias"] = bias.shape
@@ -227,7 +238,7 @@ def loose(held: Held, module: nn.Module, use: FirstUse | None, orders: FeatureOr
     if use and len(shape) == 2 and use.operation == "linear":
         shape, part = shape[::-1], _kernel(held, orders)
     elif use and is_direct and len(shape) > 2 and use.operation.startswith("conv"):
-        shape, part = (*shape[2:], shape[1], shape[0]), Part(held.name, layouts.channels_first(len(shape)))
+        shape, part = (*shape[2:], shape[1], shape[0]), Part(held.name, channels_first(len(shape)))
     elif isinstance(module, (nn.RNNBase, nn.Bilinear)) and len(shape) > 1:
         part = part._replace(doubt=f"{type(module).__name__} packs its weights in its own way")
     elif len(shape) == 2 and shape[0] == shape[1] > 1 and not is_direct:

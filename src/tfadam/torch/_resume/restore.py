@@ -7,10 +7,7 @@ import torch
 from torch import nn
 
 from tfadam import _state
-from tfadam._resume import clipping
-from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.open_points import Accept
-from tfadam._resume.restoration import OwnOptimizer, prepare_restoration
+from tfadam._resume import Accept, Layouts, Names, OwnOptimizer, clipnorm_shares, prepare_restoration
 from tfadam._state import AdamState
 from tfadam.checkpoint import Checkpoint
 from tfadam.torch import _clocks, _groups
@@ -63,7 +60,7 @@ def restore(
         loading.freeze(adam, [described.tensors[constant.name] for constant in transfer.match.constants])
         if adam is not None and transfer.state is not None:
             if any(group["clipnorm"] is not None for group in groups):
-                loading.set_clipnorm_shares(adam, described, clipping.shares(transfer.match.links))
+                loading.set_clipnorm_shares(adam, described, clipnorm_shares(transfer.match.links))
             loading.load_moments(adam, described.tensors, transfer.trained_links(), _state.slots_of(transfer.state))
             continue_from(adam, clock)
 

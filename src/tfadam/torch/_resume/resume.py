@@ -5,11 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tfadam._resume import run
-from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.open_points import Accept
-from tfadam._resume.report import Report
-from tfadam._resume.run import Run, RunPath
+from tfadam._resume import Accept, Layouts, Names, Report, Run, RunPath, prepare_run
 from tfadam.torch import _restart
 from tfadam.torch._groups import Group
 from tfadam.torch._optimizer import Adam, continue_from, guard_against_a_mixed_restart
@@ -49,7 +45,7 @@ def resume(
             `forget_bias`, where the file does not state them.
     """
     described = describe(model, example, needs_whole_example=expected is not None)
-    prepared = run.prepare_run(
+    prepared = prepare_run(
         path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
     )
     loading.check_can_be_filled(described.tensors, prepared.match)
@@ -80,7 +76,7 @@ def match(
     **settings: Any,
 ) -> Report:
     """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
-    return run.prepare_run(
+    return prepare_run(
         path,
         describe(model, example, needs_whole_example=expected is not None).model,
         expected=expected,

@@ -11,10 +11,7 @@ from torch import Tensor, nn
 
 from tfadam import _state
 from tfadam._backends.torch import tensors
-from tfadam._resume import way_back
-from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.open_points import Accept
-from tfadam._resume.run import RunPath
+from tfadam._resume import Accept, Layouts, Names, RunPath, Trained, write_back
 from tfadam._state import Array
 from tfadam.torch import _clocks, _groups, _moments
 from tfadam.torch._optimizer import Adam, groups_as_given, our_optimizer
@@ -51,7 +48,7 @@ def save(
     settings = [_groups.settings_of(group) for group in groups]
     clock = _clocks.clock_of(groups[0], settings[0])
     slots = _state.slot_names(amsgrad=any(each.amsgrad for each in settings))
-    ours = way_back.Trained(
+    ours = Trained(
         shapes={name: tuple(tensor.shape) for name, tensor in targets.items()},
         weight=lambda name: tensors.whole_array(targets[name]),
         moments={slot: functools.partial(_moment, adam, targets, slot) for slot in slots},
@@ -59,7 +56,7 @@ def save(
         clock=clock,
         groups=settings,
     )
-    way_back.write_back(
+    write_back(
         destination,
         like,
         ours,

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tfadam._backends.torch import compat
-from tfadam._resume.forward_pass import ForwardPass, Value, user_line
+from tfadam._resume import ForwardPass, Value, user_line
 from tfadam.torch._resume import features, replay
 from tfadam.torch._resume.features import FeatureOrders, Form
 from tfadam.torch._resume.replay import tensors_in

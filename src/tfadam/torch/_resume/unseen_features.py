@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from tfadam._resume.layouts import positions_when_channels_first
+from tfadam._resume import positions_when_channels_first
 from tfadam.torch._resume.containers import CONVOLUTIONS, is_chain, unwrapped
 from tfadam.torch._resume.features import FeatureOrders
 

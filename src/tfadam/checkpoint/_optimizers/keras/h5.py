@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from tfadam.checkpoint import _json
+from tfadam import _json
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import untrained
@@ -21,18 +21,18 @@ _OWN_CLOCK = re.compile(r".*/(beta[12]_power|count_is_known)")
 _LOSS_SCALE_ROLES = {"dynamic_scale": "scale", "step_counter": "good_steps"}
 
 
-class Weight(NamedTuple):
+class H5Weight(NamedTuple):
     key: str
     name: str  # as Keras called it
     layer: str  # of the outermost model
 
 
-def weights_in_order(source: Source) -> list[Weight]:
+def h5_weights(source: Source) -> list[H5Weight]:
     """A file from `save_weights` has its layers at the root."""
     root = "model_weights/" if "model_weights" in source.attributes else ""
     layers = [*_listed(source, root.removesuffix("/"), "layer_names"), "top_level_model_weights"]
     weights = [
-        Weight(f"{root}{layer}/{name}", name, layer)
+        H5Weight(f"{root}{layer}/{name}", name, layer)
         for layer in layers
         for name in _listed(source, f"{root}{layer}", "weight_names")
     ]
@@ -68,7 +68,7 @@ def find(source: Source, hints: Hints) -> Inventory:
     for key in names:
         if role := _LOSS_SCALE_ROLES.get(key.rpartition("/")[2]):
             adam.loss_scale[role] = key
-    weights = weights_in_order(source)
+    weights = h5_weights(source)
     weight_names = {weight.key: weight.name for weight in weights}
     if rows := slot_lists.named_rows(names):
         is_bare = keras_version.startswith("3") and not any("/" in weight.name for weight in weights)
@@ -100,7 +100,7 @@ def _assign_by_position(
     adam: AdamRecord,
     keys: list[str],
     compiled: Compiled,
-    weights: list[Weight],
+    weights: list[H5Weight],
     keras_version: str,
     hints: Hints,
 ) -> Inventory:
@@ -135,8 +135,8 @@ def _anonymous_rows(source: Source, keys: list[str], compiled: Compiled) -> list
     return []
 
 
-def _chain(weights: list[Weight], frozen: set[str]) -> list[LayerWeights]:
-    def innermost_layer(weight: Weight) -> tuple[str, str]:
+def _chain(weights: list[H5Weight], frozen: set[str]) -> list[LayerWeights]:
+    def innermost_layer(weight: H5Weight) -> tuple[str, str]:
         return weight.layer, weight.name.rpartition("/")[0]
 
     return [

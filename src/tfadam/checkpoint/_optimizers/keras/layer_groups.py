@@ -5,10 +5,10 @@ Their groups are named by class, and numbered in the model's order: `dense`, `co
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from tfadam.checkpoint._formats.keras_config import KerasLayer
+from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import untrained
 from tfadam.checkpoint._optimizers.keras.weight_order import Chain, LayerWeights
@@ -42,7 +42,7 @@ def variable_groups(tensor_keys: Mapping[str, object]) -> dict[str, list[str]]:
     return {group: [keys[position] for position in sorted(keys)] for group, keys in groups.items()}
 
 
-def path_of(group: str) -> LayerPath:
+def _path_of(group: str) -> LayerPath:
     parts = re.split(r"[/\\]", group.replace("_layer_checkpoint_dependencies", "layers"))  # as older Keras wrote them
     path = []
     for parent, part in zip(["", *parts], parts):
@@ -55,7 +55,7 @@ def _plain(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-def configured_layers(model: KerasLayer) -> dict[LayerPath, Configured]:
+def _configured_layers(model: KerasLayer) -> dict[LayerPath, Configured]:
     """Returns the layers of the configuration, by the path that each has among the groups."""
     return {path: Configured(stage, layer) for stage, (path, layer) in enumerate(_walk(model, ()))}
 
@@ -70,17 +70,23 @@ def _walk(model: KerasLayer, parent: LayerPath) -> Iterator[tuple[LayerPath, Ker
         yield from _walk(layer, path)
 
 
-def holders(path: LayerPath, configured: Mapping[LayerPath, Configured]) -> list[Configured]:
+def _holders(path: LayerPath, configured: Mapping[LayerPath, Configured]) -> list[Configured]:
     """The configured layers that contain this path, from the outermost in."""
     return [configured[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in configured]
 
 
+def layer_names_of(groups: Iterable[str], model: KerasLayer) -> dict[str, LayerName]:
+    """Returns, for each group, the name of the innermost configured layer that it belongs to."""
+    configured = _configured_layers(model)
+    return {group: tuple(each.layer.name for each in _holders(_path_of(group), configured)) for group in groups}
+
+
 def chains(source: Source, groups: Mapping[str, list[str]]) -> list[Chain]:
     """One for each class of layer."""
-    configured = configured_layers(source.keras_model)
+    configured = _configured_layers(source.keras_model)
     by_class: dict[tuple[str, ...], Chain] = defaultdict(list)
     for path, keys in sorted(_trainable_keys_by_layer(source, groups).items()):
-        around = holders(path, configured)
+        around = _holders(path, configured)
         is_frozen = bool(around) and around[-1].layer.is_frozen
         by_class[tuple(step.name for step in path)].append(
             LayerWeights(keys, is_frozen, around[-1].stage if around else None)
@@ -94,7 +100,7 @@ def chains(source: Source, groups: Mapping[str, list[str]]) -> list[Chain]:
 def _trainable_keys_by_layer(source: Source, groups: Mapping[str, list[str]]) -> dict[LayerPath, list[str]]:
     parts: dict[LayerPath, list[tuple[int, list[str]]]] = defaultdict(list)
     for group, all_keys in groups.items():
-        path = path_of(group)
+        path = _path_of(group)
         names = [step.name for step in path]
         keys = [key for key in all_keys if source.tensors[key].is_float]
         keys = keys[: len(keys) - untrained.untrained_at_the_end(names, len(keys))]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tfadam.checkpoint import _json
+from tfadam import _json
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
 from tfadam.checkpoint._optimizers.classes import Rule

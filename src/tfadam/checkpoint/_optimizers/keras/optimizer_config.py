@@ -4,12 +4,11 @@ import dataclasses
 import re
 from typing import NamedTuple
 
-from tfadam import _schedules
+from tfadam import _json, _schedules
 from tfadam._messages import listed
 from tfadam._schedules import StoredSchedule
 from tfadam._settings import CLIP_LIMITS
 from tfadam._variants import VARIANTS
-from tfadam.checkpoint import _json
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
 from tfadam.checkpoint._optimizers.classes import Rule
@@ -128,6 +127,12 @@ def new_record(name: str, compiled: Compiled, default_variant: str, keras_versio
     if own_options := [f"{key}={value}" for key, value in config.items() if key not in understood]:
         adam.lacks(Topic.OWN_OPTIONS, f"{compiled.class_name!r} has options of its own: {listed(own_options)}.")
     return adam
+
+
+def compiled_settings(source: Source) -> _json.Object:
+    """Returns the settings of the Adam that a model was compiled with, also if the file has none of its state."""
+    compiled = Compiled.of_model(source)
+    return new_record("", compiled, "keras").settings if compiled.rule is Rule.ADAM else {}
 
 
 def add_class(adam: AdamRecord, class_name: str) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from tfadam.checkpoint import _json
+from tfadam import _json
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers.inventory import Constraint, Inventory, Penalty
 
@@ -27,12 +27,12 @@ def find(source: Source) -> Inventory:
         if layer.class_name == "AddLoss":
             penalties.append(Penalty(name, "activity", description="a term from add_loss"))
         if layer.class_name == "ActivityRegularization":
-            penalties.append(penalty(name, "activity", {"class_name": "L1L2", "config": layer.config}))
+            penalties.append(penalty_of(name, "activity", {"class_name": "L1L2", "config": layer.config}))
         for role, kind, serialized in _arguments(layer.config):
             if kind == "constraint":
                 constraints.append(Constraint(name, role, as_call(serialized)))
             else:
-                penalties.append(penalty(name, role, serialized))
+                penalties.append(penalty_of(name, role, serialized))
     return Inventory(
         penalties=[each for each in dict.fromkeys(penalties) if each.l1 or each.l2 or each.description],
         constraints=list(dict.fromkeys(constraints)),
@@ -50,7 +50,7 @@ def _arguments(config: _json.Object) -> Iterator[tuple[str, str, object]]:
                 yield from _arguments(_json.as_object(_json.as_object(wrapped).get("config")))
 
 
-def penalty(layer: tuple[str, ...], role: str, serialized: object) -> Penalty:
+def penalty_of(layer: tuple[str, ...], role: str, serialized: object) -> Penalty:
     if isinstance(serialized, str) and serialized in _SHORTHANDS:
         return Penalty(layer, role, **_SHORTHANDS[serialized])  # type: ignore[arg-type]
     class_name, config = _class_and_config(serialized)

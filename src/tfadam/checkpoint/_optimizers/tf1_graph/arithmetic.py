@@ -74,3 +74,12 @@ def _without_its_shape(constant: Array) -> Array:
     if constant.size == 1 or not any(constant.strides):
         return np.array(constant.flat[0], np.float64)
     raise UnknownError
+
+
+def constant_number(graph: GraphDef, tensor: Output) -> float | None:
+    """Returns the tensor's value, if it is one number that is computed from constants alone."""
+    try:
+        value = Evaluator(graph, {}).value(tensor)
+    except UnknownError:
+        return None
+    return float(value.item()) if value.size == 1 else None

@@ -11,7 +11,7 @@ from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers.inventory import AdamRecord, Constraint, Inventory, Penalty, Topic
 from tfadam.checkpoint._optimizers.tf1_graph import updates
-from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
+from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import constant_number
 from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
 from tfadam.checkpoint._optimizers.tf1_graph.updates import AdamUpdate, DecayShare
 
@@ -116,11 +116,7 @@ class TrainingGraph:
         stored = self._source.tensors.get(tensor.node)
         if stored is not None and stored.is_scalar:
             return float(self._source.number(tensor.node))
-        try:
-            value = Evaluator(self._graph, {}).value(tensor)
-        except UnknownError:
-            return None
-        return float(value.item()) if value.size == 1 else None
+        return constant_number(self._graph, tensor)
 
     def _add_gradients(self, adam: AdamRecord, own: Sequence[AdamUpdate]) -> None:
         adam.sparse_variables = list(dict.fromkeys(update.variable.key for update in own if update.is_sparse))

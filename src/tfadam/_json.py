@@ -1,19 +1,8 @@
 """Reading configurations, whose structure their writers were free to choose."""
 
-import json
-from pathlib import Path
 from typing import Any, TypeAlias
 
-from tfadam.checkpoint._errors import damaged, damaged_if
-
 Object: TypeAlias = dict[str, Any]
-
-
-def parse_object(text: object, path: Path) -> Object:
-    if not isinstance(text, (str, bytes)):
-        raise damaged(path, "a configuration is not text")
-    with damaged_if(path, ValueError, RecursionError):
-        return as_object(json.loads(text))
 
 
 def as_object(value: object) -> Object:

@@ -1,0 +1,76 @@
+"""All that `_graph` and `_resume` may use of this package, beyond its public names."""
+
+from tfadam.checkpoint._destination import parse_destination
+from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
+from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
+from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
+from tfadam.checkpoint._formats.source import Naming, Source
+from tfadam.checkpoint._optimizers.inventory import Constraint, Partitions, Penalty, Topic
+from tfadam.checkpoint._optimizers.keras.h5 import H5Weight, h5_weights
+from tfadam.checkpoint._optimizers.keras.layer_groups import layer_names_of, variable_groups
+from tfadam.checkpoint._optimizers.keras.optimizer_config import compiled_settings
+from tfadam.checkpoint._optimizers.keras.regularizers import as_call, penalty_of
+from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import constant_number
+from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
+from tfadam.checkpoint._optimizers.untrained import STATISTICS, is_bookkeeping, is_global_step
+from tfadam.checkpoint._read import (
+    Checkpoint,
+    Contents,
+    StoredAdam,
+    contents_of,
+    is_from_a_file,
+    read,
+    record_of,
+    with_settings,
+)
+from tfadam.checkpoint._tensors import StoredTensor, Tensors, as_stored, cast, computed, in_memory
+from tfadam.checkpoint._write import add_under_default_names, add_under_stored_names, write_like
+
+__all__ = [
+    "ROOT",
+    "STATISTICS",
+    "VARIABLE_OPS",
+    "VARIABLE_SUFFIX",
+    "Backpropagation",
+    "Checkpoint",
+    "Constraint",
+    "Contents",
+    "GraphDef",
+    "H5Weight",
+    "KerasLayer",
+    "LayerName",
+    "Naming",
+    "NodeDef",
+    "ObjectGraph",
+    "Output",
+    "Partitions",
+    "Penalty",
+    "Source",
+    "StoredAdam",
+    "StoredTensor",
+    "Tensors",
+    "Topic",
+    "add_under_default_names",
+    "add_under_stored_names",
+    "as_call",
+    "as_stored",
+    "attribute_path",
+    "cast",
+    "compiled_settings",
+    "computed",
+    "constant_number",
+    "contents_of",
+    "h5_weights",
+    "in_memory",
+    "is_bookkeeping",
+    "is_from_a_file",
+    "is_global_step",
+    "layer_names_of",
+    "parse_destination",
+    "penalty_of",
+    "read",
+    "record_of",
+    "variable_groups",
+    "with_settings",
+    "write_like",
+]
