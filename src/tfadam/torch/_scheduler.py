@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
+from tfadam._backends.torch import compat
 from tfadam.torch import _clocks
 from tfadam.torch._optimizer import our_optimizer
 
 
-class _OwnRate(LRScheduler):
+class _OwnRate(compat.SchedulerWithoutState):
     """It only reports. The optimizer applies its own rate or schedule, and keeps the count in its own state dict."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
@@ -23,14 +24,10 @@ class _OwnRate(LRScheduler):
     def last_epoch(self) -> int:  # type: ignore[override]
         return _clocks.stored(self._adam.param_groups[0]).step or 0
 
-    @property
-    def _last_lr(self) -> list[float | Tensor]:  # type: ignore[override]
+    def get_lr(self) -> list[float | Tensor]:
         return [
             group["lr"].clone() if isinstance(group["lr"], Tensor) else group["lr"] for group in self._adam.param_groups
         ]
-
-    def get_lr(self) -> list[float | Tensor]:
-        return self._last_lr
 
     def step(self, epoch: int | None = None) -> None:
         if epoch is not None:

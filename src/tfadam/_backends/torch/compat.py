@@ -6,13 +6,15 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import profiler
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tfadam._cpu.threads import ThreadPool
 from tfadam._rule import VariableState
@@ -31,6 +33,11 @@ foreach_norm = torch._foreach_norm
 foreach_copy_ = torch._foreach_copy_
 foreach_add_ = torch._foreach_add_
 foreach_addcmul_ = torch._foreach_addcmul_
+
+# The attributes under which torch.compile, activation checkpointing and FSDP keep the module that they wrap.
+WRAPPED_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+Convolution: TypeAlias = torch.nn.modules.conv._ConvNd
+ByTensor = WeakIdKeyDictionary  # a dict that compares tensors by identity, and keeps none alive
 
 FUSED_ADAM_DEVICES = ("cuda", "mps", "xpu", "meta")
 
@@ -136,6 +143,14 @@ def tells_schedulers_itself(step: _Step) -> _Step:
 
 def tell_schedulers_of_step(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+class SchedulerWithoutState(LRScheduler):
+    """A scheduler whose `get_lr` is also its last rate, which torch and its wrappers read from an attribute."""
+
+    @property
+    def _last_lr(self) -> list[float | Tensor]:  # type: ignore[override]
+        return self.get_lr()
 
 
 def is_checkpoint_probe() -> bool:

@@ -1,21 +1,20 @@
 """A model's modules under their plain names, without the wrappers of torch.compile and of distributed training."""
 
-import re
 from collections.abc import Iterator
 
 from torch import nn
 
+from tfadam._backends.torch import compat
 from tfadam._resume import Assumed, Chained, Position
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_WRAPPED_ATTRIBUTES = re.compile(r"_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module")
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """From inside torch.compile, DistributedDataParallel and their like."""
     while True:
-        inner = [child for name, child in module.named_children() if _WRAPPED_ATTRIBUTES.fullmatch(name)]
+        inner = [child for name, child in module.named_children() if name in compat.WRAPPED_ATTRIBUTES]
         if isinstance(module, _DATA_PARALLEL):
             inner = [module.module]
         if not inner:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from tfadam._backends.torch import compat
 from tfadam._resume import (
     AS_IS,
     DEPTHWISE_AS_GROUPS,
@@ -120,7 +121,7 @@ def _dense(weight: Held, bias: Held | None, orders: FeatureOrders) -> Layer:
     return layer
 
 
-def _convolution(module: nn.modules.conv._ConvNd, held: dict[str, Held], orders: FeatureOrders) -> Layer:
+def _convolution(module: compat.Convolution, held: dict[str, Held], orders: FeatureOrders) -> Layer:
     weight = held["weight"]
     first, second, *space = weight.shape
     layout = channels_first(len(weight.shape))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tfadam._backends.torch import compat
 from tfadam._resume import ForwardPass, Value, user_line
@@ -47,7 +46,7 @@ class _Known(NamedTuple):
 class _Recorder(TorchFunctionMode):
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.known = WeakIdKeyDictionary()
+        self.known = compat.ByTensor()
         for name, weight in weights.items():
             params = [name] if isinstance(weight, nn.Parameter) or name.endswith("running_mean") else []
             self.known[weight] = _Known(
