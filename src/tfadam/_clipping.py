@@ -8,12 +8,12 @@ from tfadam._settings import Settings
 
 
 def scale_within(ops: Ops, sum_of_squares: Number, limit: Number) -> Number:
-    """The factor that brings a gradient with this sum of squares within the norm `limit`."""
+    """Returns the factor that brings a gradient with this sum of squares within the norm `limit`."""
     return limit / ops.maximum(ops.sqrt(sum_of_squares), limit)
 
 
 def global_scale_within(ops: Ops, sum_of_squares: Number, limit: Number) -> Number:
-    """As `scale_within`; but an infinite norm makes every gradient NaN, as it does in TensorFlow."""
+    """Returns what `scale_within` does; but an infinite norm makes every gradient NaN, as it does in TensorFlow."""
     zero_or_nan = sum_of_squares - sum_of_squares
     return scale_within(ops, sum_of_squares, limit) + zero_or_nan
 
@@ -21,7 +21,7 @@ def global_scale_within(ops: Ops, sum_of_squares: Number, limit: Number) -> Numb
 def norm_scales(
     ops: Ops, sums_of_squares: Sequence[Number], settings: Settings, total: Callable[[Sequence[Number]], Number] = sum
 ) -> list[Number]:
-    """A scale for each of the sums, under `clipnorm` or `global_clipnorm`.
+    """Returns a scale for each of the sums, under `clipnorm` or `global_clipnorm`.
 
     A sum may be a vector, with an element for each gradient of a batch. `total` must then add up all elements.
     """
@@ -48,7 +48,7 @@ def clipped(
     reduce_sum: Callable[[Number], Number],
     variables: Sequence[Hashable] = (),
 ) -> list[Number]:
-    """New, clipped gradients: for frameworks whose compiler fuses this into the update.
+    """Returns new, clipped gradients: for frameworks whose compiler fuses this into the update.
 
     If `variables` is given, gradients with the same entry have one norm under `clipnorm`.
     """

@@ -37,12 +37,12 @@ class Clock(NamedTuple):
 
 
 def as_power_of(beta: Number, power: Number) -> Number:
-    """A power has the dtype of its beta."""
+    """Returns the power in the dtype of its beta."""
     return np.float64(power) if type(beta) is np.float64 else np.float32(power)
 
 
 def next_power(power: Number, beta: Number) -> Number:
-    """The product, flushed to zero where TensorFlow flushes it."""
+    """Returns the product, flushed to zero where TensorFlow flushes it."""
     dtype = type(power)
     smallest_normal = _SMALLEST_NORMAL[dtype]
     product = _rule.next_power(power, dtype(beta))
@@ -55,7 +55,7 @@ def next_power(power: Number, beta: Number) -> Number:
 
 
 def replay_power(beta: Number, steps: int) -> Number:
-    """What TensorFlow's running product reads after `steps` steps. It is not `beta ** (steps + 1)`."""
+    """Returns what TensorFlow's running product reads after `steps` steps. It is not `beta ** (steps + 1)`."""
     beta = as_tensorflow_reads(beta)
     power = beta
     while steps and power:
@@ -86,7 +86,7 @@ class _Power(NamedTuple):
 
 
 def count_steps(*, beta1_power: Number, beta2_power: Number, beta1: Number, beta2: Number) -> int | None:
-    """The count that the powers record. None if they have underflowed or belong to other betas."""
+    """Returns the count that the powers record. None if they have underflowed or belong to other betas."""
     powers = [_Power(beta1_power, as_tensorflow_reads(beta1)), _Power(beta2_power, as_tensorflow_reads(beta2))]
     usable = [power for power in powers if power.tells_the_count()]
     if not usable:

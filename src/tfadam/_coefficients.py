@@ -24,13 +24,13 @@ class ScalarMath(NamedTuple):
 
 
 def coefficients(settings: Settings, scalar_math: ScalarMath, clock: Clock, sparse: bool = False) -> Coefficients:
-    """The scalars of the step that follows those on the clock."""
+    """Returns the scalars of the step that follows those on the clock."""
     uncorrected = uncorrected_coefficients(settings, scalar_math)
     return uncorrected._replace(step_size=corrected_step_size(settings, scalar_math, uncorrected, clock, sparse))
 
 
 def uncorrected_coefficients(settings: Settings, scalar_math: ScalarMath) -> Coefficients:
-    """All that does not depend on the clock. The step size is still the bare learning rate."""
+    """Returns all that does not depend on the clock. The step size is still the bare learning rate."""
     variant = settings.traits
     cast = scalar_math.cast
 
@@ -54,7 +54,7 @@ def uncorrected_coefficients(settings: Settings, scalar_math: ScalarMath) -> Coe
 
 
 def _one_minus(beta: Number) -> Number:
-    """In the beta's own precision, which for a Python float is float64."""
+    """Returns 1 - beta in the beta's own precision, which for a Python float is float64."""
     return np.float32(1) - beta if isinstance(beta, np.float32) else 1 - beta
 
 
@@ -81,7 +81,10 @@ def corrected_step_size(
 
 
 def _host_math(dtype: type[np.float32] | type[np.float64]) -> ScalarMath:
-    """In NumPy scalars, whose `**` is the C library's pow, as TensorFlow's is. That of arrays is not."""
+    """Returns the arithmetic of NumPy's scalars.
+
+    Their `**`, unlike that of arrays, is the C pow that TensorFlow uses.
+    """
     smallest_normal = np.finfo(dtype).tiny
 
     def sqrt(value: Number) -> Number:
@@ -102,12 +105,12 @@ _HOST_FLOAT64 = _host_math(np.float64)
 
 
 def host_math(weight_dtype: str) -> ScalarMath:
-    """For scalars that are computed in Python. 16-bit weights get float32 arithmetic."""
+    """Returns the arithmetic for scalars that are computed in Python. 16-bit weights get float32."""
     return _HOST_FLOAT64 if weight_dtype == "float64" else _HOST_FLOAT32
 
 
 def traced_math(ops: Ops, cast: Callable[[Number], Number], functions: ModuleType) -> ScalarMath:
-    """For a framework that may lack float64. `functions` is its module with expm1 and log1p."""
+    """Returns the arithmetic of a framework that may lack float64. `functions` is its module with expm1 and log1p."""
 
     def precise_bias_correction(beta: Number, t: Number) -> Number:
         return -functions.expm1(cast(t) * functions.log1p(cast(beta - 1)))

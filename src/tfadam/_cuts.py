@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 
 def cuts(shape: Sequence[int], most_elements: int) -> Iterator[tuple[slice, ...]]:
-    """Indices that divide an array along its leading axes, in C order. A small one gets the empty index."""
+    """Yields indices that divide an array along its leading axes, in C order. A small one gets the empty index."""
     if math.prod(shape) <= most_elements:
         yield ()
         return

@@ -64,5 +64,5 @@ class _Helper:
 
 @functools.cache
 def _helper(process_id: int) -> _Helper:
-    """One for each process, since a forked child inherits none of its parent's threads."""
+    """Returns this process's helper. A forked child inherits none of its parent's threads."""
     return _Helper()

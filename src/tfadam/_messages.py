@@ -8,7 +8,7 @@ class Caution(UserWarning):
 
 
 def listed(names: Iterable[object], most: int | None = 10) -> str:
-    """The names in quotes, cut off after `most` of them."""
+    """Returns the names in quotes, cut off after `most` of them."""
     quoted = [repr(name) for name in names]
     if most is None or len(quoted) <= most:
         return ", ".join(quoted)

@@ -89,14 +89,14 @@ class Ops(NamedTuple):
 
 
 def unguarded(product: Number) -> Number:
-    """The guard of a backend that rounds every operation on its own anyway."""
+    """Returns the guard of a backend that rounds every operation on its own anyway."""
     return product
 
 
 def update(
     options: Options, scalars: Coefficients, ops: Ops, state: VariableState[Number], g: Number
 ) -> VariableState[Number]:
-    """One step of one variable, with the gradient `g`."""
+    """Returns one variable's state after a step with the gradient `g`."""
     w, m, v, vhat = state
     if options.decay == Decay.BEFORE_STEP:
         w = decayed(scalars, ops, w)
@@ -141,7 +141,7 @@ def decayed(scalars: Coefficients, ops: Ops, w: Number) -> Number:
 
 
 def clip(options: Options, scalars: Coefficients, ops: Ops, g: Number, scale: Number) -> Number:
-    """The gradient that `update` receives. Sparse slices come here before duplicates are summed."""
+    """Returns the gradient that `update` receives. Sparse slices come here before duplicates are summed."""
     if options.clips_by_value:
         g = ops.maximum(ops.minimum(g, scalars.clipvalue), -scalars.clipvalue)
     if options.scales_gradient:
@@ -150,12 +150,15 @@ def clip(options: Options, scalars: Coefficients, ops: Ops, g: Number, scale: Nu
 
 
 def step_size(ops: Ops, rate: Number, bias_correction1: Number, bias_correction2: Number, regrouped: bool) -> Number:
-    """The learning rate, corrected for moments that started at zero. Each correction is 1 - beta ** t."""
+    """Returns the learning rate, corrected for moments that started at zero. Each correction is 1 - beta ** t."""
     if regrouped:
         return ops.guard(rate * (ops.sqrt(bias_correction2) / bias_correction1))
     return ops.guard(rate * ops.sqrt(bias_correction2)) / bias_correction1
 
 
 def next_power(power: Number, beta: Number) -> Number:
-    """A power starts at beta and advances after each step, so it reads beta ** (steps + 1)."""
+    """Returns the next running product.
+
+    A power starts at beta and advances after each step, so it reads beta ** (steps + 1).
+    """
     return power * beta

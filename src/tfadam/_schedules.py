@@ -28,7 +28,10 @@ class _Math(NamedTuple):
         return self.where(a < b, a, b)
 
     def periods(self, step: Number, length: float) -> Number:
-        """XLA would multiply by a constant's reciprocal, and so end some periods a step late. The select hides it."""
+        """Returns how many periods have passed.
+
+        XLA would multiply by a constant's reciprocal, and so end some periods a step late. The select hides it.
+        """
         return step / self.where(step >= 0, self.float32(length), step)
 
 
@@ -317,7 +320,7 @@ _KINDS = {kind.__name__: kind for kind in StoredSchedule.__subclasses__()}
 
 
 def to_data(value: Any) -> Any:
-    """A stored schedule as a dict that JSON can hold. Any other value stays as it is."""
+    """Returns a stored schedule as a dict that JSON can hold. Any other value stays as it is."""
     if not isinstance(value, StoredSchedule):
         return value
     fields = {field.name: to_data(getattr(value, field.name)) for field in dataclasses.fields(value)}
@@ -325,7 +328,7 @@ def to_data(value: Any) -> Any:
 
 
 def from_data(data: Any) -> Any:
-    """The inverse of `to_data`."""
+    """Returns the inverse of `to_data`."""
     if not (isinstance(data, dict) and "schedule" in data):
         return data
     if data["schedule"] not in _KINDS:

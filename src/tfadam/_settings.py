@@ -35,12 +35,12 @@ class Settings(NamedTuple):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Number], **renamed: Number) -> Self:
-        """Pick the settings from a constructor's `locals()`. `renamed` has those that its host spells differently."""
+        """Picks the settings from a constructor's `locals()`. `renamed` has those that its host spells differently."""
         same_name = {name: arguments[name] for name in cls._fields if name in arguments}
         return cls(**(same_name | renamed))
 
     def checked(self, is_traced: Callable[[object], bool] = lambda value: False) -> Self:
-        """These settings as plain numbers, with defaults filled in. Traced values pass unread."""
+        """Returns these settings as plain numbers, with defaults filled in. Traced values pass unread."""
         if not isinstance(self.variant, str) or self.variant not in VARIANTS:
             raise ValueError(f"variant is {self.variant!r}, but must be one of {', '.join(VARIANTS)}.")
         numbers: dict[str, Number] = {}
@@ -80,7 +80,7 @@ class Settings(NamedTuple):
             )
 
     def at(self, step: int | None) -> Self:
-        """These settings with their schedules evaluated after `step` steps."""
+        """Returns these settings with their schedules evaluated after `step` steps."""
         if not self.has_schedule:
             return self
         values = {}
@@ -114,7 +114,7 @@ class Settings(NamedTuple):
 
     @property
     def decays(self) -> bool:
-        """False only if the decay is known to be zero. A schedule or a tensor may be anything."""
+        """Whether there may be a decay. A schedule or a tensor may be anything."""
         return not (is_plain_number(self.weight_decay) and self.weight_decay == 0)
 
     def options(self, sparse: bool = False) -> Options:
@@ -128,7 +128,7 @@ class Settings(NamedTuple):
         )
 
     def absent_row_options(self) -> Options | None:
-        """The options for rows that a sparse gradient leaves out, or None if those are not touched."""
+        """Returns the options for rows that a sparse gradient leaves out, or None if those are not touched."""
         if self.lazy:
             return None
         options = self.options(sparse=True)._replace(has_gradient=False, clips_by_value=False, scales_gradient=False)
@@ -144,7 +144,10 @@ def is_plain_number(value: object) -> bool:
 
 
 def as_tensorflow_reads(value: Number) -> Number:
-    """TensorFlow makes a float32 of a Python number, and leaves NumPy's and tensors their dtype."""
+    """Returns the value in the dtype that TensorFlow gives it.
+
+    TensorFlow makes a float32 of a Python number, and leaves NumPy's and tensors their dtype.
+    """
     return np.float32(value) if type(value) in (float, int) else value
 
 

@@ -10,16 +10,16 @@ class SparseRows(Protocol):
     """A variable, with a gradient for some of its rows that is already clipped and free of duplicates."""
 
     def updated_rows(self, options: Options) -> VariableState[Number]:
-        """New values for the gradient's rows. The table stays as it is."""
+        """Returns new values for the gradient's rows. The table stays as it is."""
 
     def update_as_absent(self, options: Options) -> None:
-        """Update every row in place, with no gradient."""
+        """Updates every row in place, with no gradient."""
 
     def write_rows(self, rows: VariableState[Number]) -> None: ...
 
 
 def update_table(table: SparseRows, settings: Settings) -> None:
-    """Treat all rows as absent, which is one plain pass, and then write the gradient's rows over the result."""
+    """Treats all rows as absent, which is one plain pass, and then writes the gradient's rows over the result."""
     rows = table.updated_rows(present_row_options(settings))
     absent = settings.absent_row_options()
     if absent is not None:
@@ -28,5 +28,8 @@ def update_table(table: SparseRows, settings: Settings) -> None:
 
 
 def present_row_options(settings: Settings) -> Options:
-    """Slices are clipped before their duplicates are summed, so the update does not clip again."""
+    """Returns the options for the gradient's own rows.
+
+    Slices are clipped before their duplicates are summed, so the update does not clip again.
+    """
     return settings.options(sparse=True)._replace(clips_by_value=False, scales_gradient=False)

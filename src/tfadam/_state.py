@@ -46,7 +46,7 @@ class AdamState:
 
 
 def slot_names(amsgrad: bool) -> tuple[str, ...]:
-    """A slot is TensorFlow's word for one kind of moment."""
+    """Returns the names of the slots, which is TensorFlow's word for the kinds of moment."""
     return ("m", "v", "vhat") if amsgrad else ("m", "v")
 
 
@@ -65,12 +65,12 @@ def exporting_variant(state: AdamState) -> str | None:
 
 
 def moment_dtype(weights: npt.DTypeLike) -> DType:
-    """16-bit weights get float32 moments; all others their own dtype."""
+    """Returns float32 for 16-bit weights, and their own dtype for all others."""
     return np.dtype(np.float32 if np.dtype(weights).itemsize == 2 else weights)
 
 
 def checked_clock(state: AdamState, settings: Settings) -> Clock:
-    """The clock of `state`, with the missing half worked out as far as `settings` need it."""
+    """Returns the clock of `state`, with the missing half worked out as far as `settings` need it."""
     step = None if state.step is None else operator.index(state.step)
     if step is not None and step < 0:
         raise ValueError(f"state.step is {step}, but must be 0 or more.")
@@ -119,7 +119,7 @@ def check_amsgrad(state: AdamState, amsgrad: bool) -> None:
 
 
 def checked_moments(state: AdamState, specs: Mapping[str, MomentSpec], amsgrad: bool) -> dict[str, dict[str, Array]]:
-    """Copies of the moments, by slot and then by variable."""
+    """Returns copies of the moments, by slot and then by variable."""
     if not isinstance(state, AdamState):
         raise TypeError(f"the state is a {type(state).__name__}, but must be a tfadam.AdamState.")
     problems = _amsgrad_problems(state, amsgrad)

@@ -8,7 +8,7 @@ ROUNDING = 8  # what "agrees to rounding" allows, in ULP of an array's largest e
 
 
 def ulps(a: Array, b: Array) -> int:
-    """The most representable numbers between two matching elements. -0 is not 0; NaN equals NaN."""
+    """Returns the most representable numbers between two matching elements. -0 is not 0; NaN equals NaN."""
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         raise ValueError(f"{a.dtype}{list(a.shape)} cannot be compared with {b.dtype}{list(b.shape)}.")
     first = _ranks(a.ravel())
@@ -19,12 +19,12 @@ def ulps(a: Array, b: Array) -> int:
 
 
 def _ranks(floats: Array) -> Array:
-    """Unsigned integers in the order of the floats, with no gaps."""
+    """Returns unsigned integers in the order of the floats, with no gaps."""
     bits = floats.view(f"u{floats.itemsize}")
     sign = bits.dtype.type(1 << (8 * floats.itemsize - 1))
     return np.where(bits & sign, ~bits, bits | sign)
 
 
 def scaled_ulps(a: Array, b: Array) -> float:
-    """The largest difference, in ULP of the largest element: a measure that survives cancellation."""
+    """Returns the largest difference, in ULP of the largest element: a measure that survives cancellation."""
     return float(np.abs(a - b).max() / np.spacing(np.abs(b).max()))

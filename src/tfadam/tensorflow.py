@@ -69,7 +69,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         *args: Any,
         **kwargs: Any,
     ) -> list[tuple[_Gradient, tf.Variable]]:
-        """As TensorFlow's; `var_list` may also hold Keras 3 variables."""
+        """Computes gradients as TensorFlow does. `var_list` may also hold Keras 3 variables."""
         given = {id(_unwrapped(variable)): variable for variable in tf.nest.flatten(var_list)}
         pairs = super().compute_gradients(loss, tf.nest.map_structure(_unwrapped, var_list), *args, **kwargs)
         return [(gradient, given.get(id(variable), variable)) for gradient, variable in pairs]
@@ -81,7 +81,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         name: str | None = None,
         skip_gradients_aggregation: bool = False,
     ) -> tf.Operation:
-        """As TensorFlow's, but every gradient is checked before any variable changes."""
+        """Takes a step as TensorFlow does, but checks every gradient before any variable changes."""
         given = list(grads_and_vars)
         self._global_step = _unwrapped(global_step)
         run_time_checks: list[tf.Operation] = []
@@ -95,7 +95,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         return applied
 
     def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
-        """As TensorFlow's; `var` may also be a Keras 3 variable."""
+        """Returns a moment as TensorFlow does. `var` may also be a Keras 3 variable."""
         return super().get_slot(_unwrapped(var), name)
 
     def _create_or_restore_slot_variable(
@@ -107,7 +107,10 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         return param(self._steps_taken()) if isinstance(param, StoredSchedule) else super()._call_if_callable(param)
 
     def _steps_taken(self) -> tf.Tensor:
-        """The class keeps no count, but beta2_power tells it. Once that has underflowed, `global_step` must."""
+        """Returns the count.
+
+        The class keeps no count, but beta2_power tells it. Once that has underflowed, `global_step` must.
+        """
         power = _cast(self._get_beta_accumulators()[1], tf.float64)
         beta2 = _cast(super()._call_if_callable(self._beta2), tf.float64)
         count = tf.round(tf.math.log(power) / tf.math.log(beta2)) - 1
@@ -157,7 +160,10 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         return super()._finish(update_ops, name_scope)
 
     def _in_turn(self, var: tf.Variable, make_update: Callable[[], tf.Operation]) -> tf.Operation:
-        """A variable that is listed twice is updated twice. A graph must be told the order."""
+        """Makes an update wait for this variable's earlier one.
+
+        A variable that is listed twice is updated twice. A graph must be told the order.
+        """
         if var.dtype not in self._dtypes_seen:
             self._dtypes_seen.add(var.dtype)
             self._warn_of_lost_settings(var.dtype.base_dtype)
@@ -171,7 +177,10 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         return update
 
     def _exclusively(self, var: tf.Variable, make_update: Callable[[], tf.Operation]) -> tf.Operation:
-        """The rule reads and then writes, so under `use_locking` nothing may come between the two."""
+        """Makes an update, under a lock if the caller asked for one.
+
+        The rule reads and then writes, so under `use_locking` nothing may come between the two.
+        """
         if not self._use_locking or backend.is_being_compiled():
             return make_update()
         return backend.under_lock(var, make_update)
@@ -213,7 +222,10 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         return update if is_resource else update.op
 
     def _powers(self, dtype: tf.DType) -> list[tf.Tensor]:
-        """An eager step reads them once: a read for each variable would take a third of its time."""
+        """Returns both powers in this dtype.
+
+        An eager step reads them once: a read for each variable would take a third of its time.
+        """
         if dtype in self._eager_powers:
             return self._eager_powers[dtype]
         powers = [_cast(power, dtype) for power in self._get_beta_accumulators()]
@@ -261,13 +273,16 @@ def _warn_if_rounded(name: str, setting: tf.Tensor, dtype: tf.DType, to: int, ef
 
 
 def _cast(value: float | tf.Tensor | tf.Variable, dtype: tf.DType) -> tf.Tensor:
-    """A variable is converted, not read: the read of a power must stay on the power's own device."""
+    """Returns the value as a tensor of this dtype.
+
+    A variable is converted, not read: the read of a power must stay on the power's own device.
+    """
     tensor = value if isinstance(value, tf.Tensor) else tf.convert_to_tensor(value)
     return tensor if tensor.dtype.base_dtype == dtype else tf.cast(tensor, dtype)
 
 
 def _unwrapped(variable: tf.Variable) -> tf.Variable:
-    """The TensorFlow variable inside a Keras 3 variable; anything else as it is."""
+    """Returns the TensorFlow variable inside a Keras 3 variable; anything else as it is."""
     inner = getattr(variable, "value", None)
     return inner if isinstance(inner, tf.Variable) else variable
 
@@ -288,7 +303,10 @@ def _checked(gradient: _Gradient, given: tf.Variable, run_time_checks: list[tf.O
 
 
 def _as_tensor(name: str, values: object, dtype: tf.DType) -> tf.Tensor:
-    """Python's numbers take the variable's dtype. An array or a tensor must have it already."""
+    """Returns a gradient as a tensor.
+
+    Python's numbers take the variable's dtype. An array or a tensor must have it already.
+    """
     try:
         tensor = tf.convert_to_tensor(values, dtype_hint=None if hasattr(values, "dtype") else dtype)
     except (TypeError, ValueError) as error:

@@ -37,7 +37,7 @@ def is_being_compiled() -> bool:
 def update(
     options: Options, scalars: Coefficients, variables: VariableState[tf.Variable], g: tf.Tensor | None, locking: bool
 ) -> tf.Operation:
-    """Update one variable of any kind, in ordinary ops."""
+    """Updates one variable of any kind, in ordinary ops."""
     old = variables.map(lambda variable: variable.read_value())
     new = _new_values(options, scalars, old, g)
     with tf.control_dependencies(new.tensors()):  # a read of a reference variable shares its buffer
@@ -47,7 +47,10 @@ def update(
 def _new_values(
     options: Options, scalars: Coefficients, old: VariableState[tf.Tensor], g: tf.Tensor | None
 ) -> VariableState[tf.Tensor]:
-    """The arithmetic has the dtype of the moments, which may be wider than the weights."""
+    """Returns the state after one step.
+
+    The arithmetic has the dtype of the moments, which may be wider than the weights.
+    """
     new = _rule.update(options, scalars, OPS, old._replace(w=tf.cast(old.w, old.m.dtype)), g)
     return new._replace(w=tf.cast(new.w, old.w.dtype))
 
@@ -73,7 +76,10 @@ def under_lock(variable: tf.Variable, make_update: Callable[[], tf.Operation]) -
 def update_in_tensorflows_kernel(
     scalars: Coefficients, variables: VariableState[tf.Variable], g: tf.Tensor, nesterov: bool
 ) -> tf.Operation:
-    """For the update that this kernel computes: no decay, no AMSGrad, and 1 - beta taken in the variable's dtype."""
+    """Updates one variable by TensorFlow's own kernel.
+
+    For the update that this kernel computes: no decay, no AMSGrad, and 1 - beta taken in the variable's dtype.
+    """
     zero = tf.constant(0, g.dtype)  # with powers of zero, the kernel takes `lr` as the step size
     return tf.raw_ops.ResourceApplyAdam(
         var=variables.w.handle,
@@ -112,7 +118,7 @@ def update_fused(
     states: Sequence[VariableState[tf.Variable]],
     gradients: Sequence[tf.Tensor | None],
 ) -> tf.Operation:
-    """Update distinct variables on one device, each with its options, in one XLA call."""
+    """Updates distinct variables on one device, each with its options, in one XLA call."""
     signatures = [
         _Signature(each, tuple(variable.dtype for variable in state.tensors()), str(state.w.shape))
         for each, state in zip(options, states)
@@ -143,7 +149,10 @@ _SMALLEST_FUSED_TABLE = 1 << 16  # elements; a smaller table would not repay the
 
 
 def _is_in_v1_control_flow() -> bool:
-    """TensorFlow 1's `while_loop` leaves a call of a compiled function outside its frame."""
+    """Returns whether ops are being made inside TensorFlow 1's control flow.
+
+    TensorFlow 1's `while_loop` leaves a call of a compiled function outside its frame.
+    """
     return not tf.executing_eagerly() and tf.compat.v1.get_default_graph()._get_control_flow_context() is not None
 
 
@@ -190,14 +199,17 @@ class TensorFlowRows:
 
 
 def _rows_of(variable: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
-    """A plain gather from a reference variable reads its snapshot, which may be from before a lock was taken."""
+    """Returns these rows as they are now.
+
+    A plain gather from a reference variable reads its snapshot, which may be from before a lock was taken.
+    """
     return tf.gather(variable if hasattr(variable, "handle") else variable.read_value(), indices)
 
 
 def checked_gradient(
     name: str, gradient: tf.Tensor | tf.IndexedSlices, variable: tf.Variable, run_time_checks: list[tf.Operation]
 ) -> tf.Tensor | tf.IndexedSlices:
-    """Check the shape and the indices. What is known only when the graph runs is added to `run_time_checks`."""
+    """Checks the shape and the indices. What is known only when the graph runs is added to `run_time_checks`."""
     if not isinstance(gradient, tf.IndexedSlices):
         if gradient.shape.rank is not None and variable.shape.rank is not None:
             _gradients.check_dense_shape(name, gradient.shape.as_list(), variable.shape.as_list())

@@ -40,7 +40,7 @@ def _points() -> tuple[Array, Array]:
 
 
 def with_tfadam(gradients_from: Sequence[Step] | None = None) -> list[Step]:
-    """The fit in NumPy, on its own gradients or on those of another run."""
+    """Returns the fit in NumPy, on its own gradients or on those of another run."""
     x, y = _points()
     w = np.array(0.1, np.float32)
     b = np.array(0, np.float32)
@@ -78,7 +78,7 @@ def with_tensorflow() -> list[Step]:
 
 
 def _tensorflows_steps() -> tuple[list[Step], str]:
-    """With a word on where they come from."""
+    """Returns TensorFlow's steps, with a word on where they come from."""
     if importlib.util.find_spec("tensorflow"):
         return with_tensorflow(), "live"
     recorded = json.loads((RECORDINGS / "demo.json").read_text())
@@ -86,7 +86,7 @@ def _tensorflows_steps() -> tuple[list[Step], str]:
 
 
 def _compared(step: Step) -> list[str]:
-    """The shortest digits that tell one float32 from every other."""
+    """Returns the shortest digits that tell one float32 from every other."""
     return [str(np.float32(getattr(step, name))) for name in _COMPARED]
 
 

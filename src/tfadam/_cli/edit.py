@@ -123,7 +123,7 @@ def _write(arguments: argparse.Namespace, contents: Contents, result: Edited) ->
 
 @contextlib.contextmanager
 def _cleaning_up_when_killed() -> Iterator[None]:
-    """These signals then act as Ctrl-C does, which unwinds the stack. One that is ignored, as under nohup, stays so."""
+    """Makes the signals that end a process unwind the stack, as Ctrl-C does. One that is ignored stays so."""
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
     with contextlib.ExitStack() as restore:
         for number in numbers:

@@ -25,7 +25,7 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """By hand, since a library for tables takes a minute over the 100,000 rows that a checkpoint can have."""
+    """Prints aligned columns. A library for tables takes a minute over the 100,000 rows that a checkpoint can have."""
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     cells.insert(1, ["-" * width for width in widths])
@@ -43,7 +43,7 @@ def size(byte_count: float) -> str:
 
 
 def finite_or_none(value: float | None) -> float | None:
-    """JSON has no NaN and no infinity."""
+    """Returns None for NaN and infinity, which JSON lacks."""
     return float(value) if value is not None and math.isfinite(value) else None
 
 

@@ -32,7 +32,7 @@ _in_use: list[CFunc] = []  # machine code lives only as long as its Python objec
 
 
 def _work_through(job: int) -> None:
-    """Run the loop on every chunk that this thread can claim. A chunk may span several segments."""
+    """Runs the loop on every chunk that this thread can claim. A chunk may span several segments."""
     callers_mode = swap_float_mode(TENSORFLOW_MODE)
     header = header_at(job, 0)
     chunk_start = claim_chunk(job)
@@ -59,7 +59,10 @@ def _work_through(job: int) -> None:
 
 
 def compile_kernel(loop: Loop, name: str, specialised_for: object) -> Kernel:
-    """`specialised_for` is all that the loop closes over. It tells kernels of one name apart in the cache."""
+    """Compiles a loop into a kernel.
+
+    `specialised_for` is all that the loop closes over. It tells kernels of one name apart in the cache.
+    """
     # The loop goes in as a global: Numba would put a closure's pickle, which varies, in its cache key.
     function = FunctionType(_work_through.__code__, globals() | {"_loop": loop})
     # Numba files code under the function's name, and would not notice a change to the functions that it calls.

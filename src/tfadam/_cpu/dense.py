@@ -22,7 +22,7 @@ def dtype_name(dtype: DType) -> str:
 
 
 def as_reals(array: Array) -> Array:
-    """A view in which each complex number is a pair of reals."""
+    """Returns a view in which each complex number is a pair of reals."""
     return array[..., np.newaxis].view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
@@ -148,7 +148,7 @@ def strided_sum_of_squares(gradient: Array, settings: Settings, pool: ThreadPool
 
 
 def _contiguous_pieces(written: dict[str, Array], read: dict[str, Array]) -> Iterator[Array]:
-    """One segment after another over arrays of one shape, which are keyed by their field of the segment.
+    """Yields one segment after another over arrays of one shape, which are keyed by their field of the segment.
 
     Where an array is not contiguous, NumPy copies a piece of it to a buffer, and back if it is written.
     """
@@ -166,7 +166,7 @@ def _contiguous_pieces(written: dict[str, Array], read: dict[str, Array]) -> Ite
 
 
 def _sums_of_squares(dtype: str, segments: Array, settings: Settings, pool: ThreadPool) -> Array:
-    """The sum of squares of each segment's gradient, after clipvalue."""
+    """Returns the sum of squares of each segment's gradient, after clipvalue."""
     chunk_counts = loops.most_chunks(segments["length"])
     first_chunks = np.cumsum(chunk_counts) - chunk_counts
     chunk_sums = np.zeros(chunk_counts.sum())

@@ -30,7 +30,10 @@ def _shift_and_round(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Va
 
 
 def _has_float16_instructions(context: BaseContext) -> bool:
-    """Without them LLVM calls a library that Numba does not link, and the process aborts."""
+    """Returns whether the processor converts float16 itself.
+
+    Without them LLVM calls a library that Numba does not link, and the process aborts.
+    """
     triple, _cpu, features = context.codegen().magic_tuple()
     return triple.startswith(("aarch64", "arm64")) or "+f16c" in features
 

@@ -35,7 +35,10 @@ def arithmetic_type(dtype: str) -> types.Float:
 
 
 def _defined(signature: Signature, emit: Callable[..., ir.Value]) -> _Definition:
-    """`emit` takes Numba's context, the builder, and then the intrinsic's own arguments."""
+    """Returns an intrinsic's definition.
+
+    `emit` takes Numba's context, the builder, and then the intrinsic's own arguments.
+    """
     return signature, lambda context, builder, _, arguments: emit(context, builder, *arguments)
 
 
@@ -64,7 +67,7 @@ def _pointer_to(builder: ir.IRBuilder, element: ir.Type, address: ir.Value, inde
 
 
 def loader(dtype: str) -> Callable[[int, int], Number]:
-    """`load(address, index)` for an array of `dtype`."""
+    """Returns `load(address, index)` for an array of `dtype`."""
     storage = _STORAGE[dtype]
 
     def emit(context: BaseContext, builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
@@ -79,7 +82,7 @@ def loader(dtype: str) -> Callable[[int, int], Number]:
 
 
 def storer(dtype: str) -> Callable[[int, int, Number], None]:
-    """`store(address, index, value)` for an array of `dtype`."""
+    """Returns `store(address, index, value)` for an array of `dtype`."""
     storage = _STORAGE[dtype]
 
     def emit(
@@ -97,7 +100,7 @@ def storer(dtype: str) -> Callable[[int, int, Number], None]:
 
 
 def _record_reader(dtype: DType) -> Callable[[int, int], types.Record]:
-    """`read(address, index)` for an array of records. The result has the fields as attributes."""
+    """Returns `read(address, index)` for an array of records. The result has the fields as attributes."""
     record = numba.from_dtype(dtype)
 
     def emit(context: BaseContext, builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
@@ -120,7 +123,7 @@ def _field_address(builder: ir.IRBuilder, header: ir.Value, field: str) -> ir.Va
 
 
 def coefficients_loader(dtype: str) -> Callable[[int], Coefficients]:
-    """`load(header)` gives a job's coefficients, in the type that `dtype` is computed with."""
+    """Returns `load(header)`, which gives a job's coefficients in the type that `dtype` is computed with."""
     number = arithmetic_type(dtype)
     count = len(Coefficients._fields)
     result = types.NamedUniTuple(number, count, Coefficients)
@@ -139,7 +142,7 @@ def coefficients_loader(dtype: str) -> Callable[[int], Coefficients]:
 
 @intrinsic
 def claim_chunk(typing_context: object, header: types.Type) -> _Definition:
-    """Reserve the job's next chunk for this thread, and return the number of its first element."""
+    """Reserves the job's next chunk for this thread, and returns the number of its first element."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, header: ir.Value) -> ir.Value:
         counter = builder.inttoptr(_field_address(builder, header, "next_chunk"), _INT64.as_pointer())
@@ -198,5 +201,5 @@ TENSORFLOW_MODE = _REGISTER.tensorflows_mode
 
 @intrinsic
 def swap_float_mode(typing_context: object, mode: types.Type) -> _Definition:
-    """Set this thread's floating-point mode and return the old one. On other processors, do nothing."""
+    """Sets this thread's floating-point mode and returns the old one. On other processors, it does nothing."""
     return _defined(types.int64(types.int64), _REGISTER.swap)

@@ -46,7 +46,7 @@ def address(array: Array) -> int:
 
 
 def new_segments(count: int, **fields: object) -> Array:
-    """Each keyword sets a field, to one value for all segments or to a value for each."""
+    """Returns `count` segments. Each keyword sets a field, to one value for all segments or to a value for each."""
     segments = np.zeros(count, SEGMENT)
     for name, values in fields.items():
         segments[name] = values
@@ -84,7 +84,7 @@ class Job:
         return functools.partial(kernel, self._pointer)
 
     def run(self, kernel: Kernel, pool: ThreadPool | None) -> None:
-        """Without a pool, this thread takes the segments in their order."""
+        """Runs the job once. Without a pool, this thread takes the segments in their order."""
         self._next_chunk[()] = 0
         threads = pool.threads_for(self._elements) if pool else 1
         if pool and threads > 1:

@@ -130,5 +130,5 @@ def sum_squares(dtype: str, options: Options) -> Kernel:
 
 
 def most_chunks(lengths: Array) -> Array:
-    """How many sums `sum_squares` may write for each segment, which can begin and end inside a chunk."""
+    """Returns how many sums `sum_squares` may write for each segment, which can begin and end inside a chunk."""
     return lengths // CHUNK_SIZE + 2

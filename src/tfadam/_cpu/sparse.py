@@ -82,7 +82,7 @@ class SparseVariable:
 def _sum_duplicates(
     options: Options, scalars: Coefficients, slices: Array, row_of_each_slice: Array, scale: Number
 ) -> _RowGradients:
-    """Each row's clipped slices, added up from zero and from left to right, as TensorFlow adds them."""
+    """Returns each row's clipped slices, added up from zero and from left to right, as TensorFlow adds them."""
     slices = np.ascontiguousarray(slices)
     rows, position_in_rows = _distinct(row_of_each_slice)
     sums = np.zeros((len(rows), *slices.shape[1:]), moment_dtype(slices.dtype))
@@ -113,7 +113,7 @@ def _distinct(rows: Array) -> tuple[Array, Array]:
 
 
 def _table_segments(state: VariableState[Array], summed: _RowGradients, with_gaps: bool) -> Array:
-    """One pass over a contiguous table: a segment for each row of the gradient, and perhaps for each gap."""
+    """Returns one pass over a contiguous table: a segment for each row of the gradient, and perhaps for each gap."""
     row_length = _row_length(summed.gradients)
     row_starts = summed.rows.astype(np.int64) * row_length
     gradients = _row_addresses(summed.gradients, np.arange(len(summed.rows)))

@@ -15,7 +15,7 @@ _chosen_count: int | None = None
 
 
 def set_num_threads(count: int | None) -> None:
-    """Set how many threads `tfadam.Adam` uses on large work; None restores the default.
+    """Sets how many threads `tfadam.Adam` uses on large work; None restores the default.
 
     Results never depend on it. `tfadam.torch.Adam` follows `torch.get_num_threads()` instead.
     """
@@ -26,7 +26,7 @@ def set_num_threads(count: int | None) -> None:
 
 
 def get_num_threads() -> int:
-    """The number that was set; else the CPUs this process may use, capped by OMP_NUM_THREADS."""
+    """Returns the number that was set; else the CPUs this process may use, capped by OMP_NUM_THREADS."""
     if _chosen_count is not None:
         return _chosen_count
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1)
@@ -71,5 +71,5 @@ class ThreadPool:
 
 @functools.cache
 def _executor(process_id: int) -> ThreadPoolExecutor:
-    """One for each process, since a forked child inherits none of its parent's threads."""
+    """Returns this process's executor. A forked child inherits none of its parent's threads."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="tfadam")

@@ -79,7 +79,10 @@ def _loss_nodes(graph: Graph, from_weights: set[Node]) -> set[Node]:
             reduced.add(node)
 
     def takes_weights(node: Node) -> bool:
-        """A penalty also adds something that comes from the weights alone, but has reduced it first."""
+        """Returns whether the data meets weights here.
+
+        A penalty also adds something that comes from the weights alone, but has reduced it first.
+        """
         of_weights_alone = [each for each in node.operands if each in from_weights and each not in graph.from_inputs]
         return node in graph.from_inputs and not reduced.issuperset(of_weights_alone)
 

@@ -94,7 +94,10 @@ class Evaluation:
         return result.astype(np.float32) if result.dtype == np.float64 else result
 
     def _for_this_batch(self, inputs: list[Any]) -> list[Any]:
-        """Zeros and ones, as for a cell's first state, may have the run's batch size baked in."""
+        """Resizes uniform constants to our batch.
+
+        Zeros and ones, as for a cell's first state, may have the run's batch size baked in.
+        """
         batch = self._graph.baked_batch
         if batch is None or not self._fed:
             return inputs

@@ -56,7 +56,7 @@ class _ConfigReader:
         self.listing: list[Listed] = []
 
     def model(self, model: KerasLayer, path: LayerName, given: list[MaskedNode] | None) -> list[MaskedNode]:
-        """`given` has the inputs of a model within a model."""
+        """Returns a model's outputs. `given` has the inputs of a model within a model."""
         if len(path) > DEEPEST_NESTING:
             raise UnreadableError(f"it nests models more than {DEEPEST_NESTING} deep")
         layers = model.layers

@@ -64,7 +64,10 @@ def moving_averages(graph: GraphDef) -> dict[Output, MovingAverage]:
 
 
 def _statistic(graph: GraphDef, tensor: Output) -> Output:
-    """Keras removes Bessel's correction from a fused norm's variance by a factor."""
+    """Returns the statistic that a moving average follows.
+
+    Keras removes Bessel's correction from a fused norm's variance by a factor.
+    """
     node = graph.maker(tensor)
     if node.op == "Mul" and graph.maker(node.inputs[0]).op.startswith("FusedBatchNorm"):
         return graph.origin(node.inputs[0])

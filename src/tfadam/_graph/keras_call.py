@@ -32,7 +32,10 @@ class MaskedNode(NamedTuple):
 
 
 class LayerCall:
-    """It notes which settings and weights were read: one that was not may change what the layer computes."""
+    """One call of a layer.
+
+    It notes which settings and weights were read: one that was not may change what the layer computes.
+    """
 
     def __init__(
         self,

@@ -37,7 +37,10 @@ _WITH_ATTRIBUTES: dict[str, tuple[str, dict[str, str]]] = {
 
 
 def build(function: str, call: LayerCall) -> list[MaskedNode]:
-    """`function` is a class of Keras 3, such as "TrueDivide", or a path in TensorFlow, such as "math.reduce_mean"."""
+    """Returns the output of a bare operation.
+
+    `function` is a class of Keras 3, such as "TrueDivide", or a path in TensorFlow, such as "math.reduce_mean".
+    """
     name = function.rpartition(".")[2].replace("_", "").lower()
     arguments = [*call.arguments, *(value for keyword in _OPERANDS if (value := call.keyword(keyword)) is not None)]
     if name == "getitem":

@@ -104,7 +104,7 @@ def checked_sparse(name: str, gradient: IndexedSlices, variable: Array) -> Check
 
 
 def _as_array(name: str, gradient: npt.ArrayLike, variable: Array) -> Array:
-    """Python's numbers take the variable's dtype. An array must have it already."""
+    """Returns the gradient as an array. Python's numbers take the variable's dtype. An array must have it already."""
     try:
         array = np.asarray(gradient)
     except (TypeError, ValueError) as error:

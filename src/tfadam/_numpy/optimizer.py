@@ -120,7 +120,7 @@ class Adam:
         self._lock = threading.RLock()
 
     def step(self, grads: Mapping[str, Gradient] | Iterable[Gradient]) -> None:
-        """Take one step. `grads` is shaped like `params`; each is an array, `IndexedSlices` or None.
+        """Takes one step. `grads` is shaped like `params`; each is an array, `IndexedSlices` or None.
 
         Every gradient is checked before anything is written, and none is altered.
         """
@@ -131,7 +131,7 @@ class Adam:
             self._stepper.step(in_order, settings, self._clock, count_it)
 
     def export_state(self) -> AdamState:
-        """A copy of the state, which every front end can import."""
+        """Returns a copy of the state, which every front end can import."""
         with self._lock:
             states = self._states()
             slots = {
@@ -141,7 +141,7 @@ class Adam:
             return _state.state_from(slots, self._clock, self._settings.variant)
 
     def import_state(self, state: AdamState) -> None:
-        """Continue from `state`, which must have the names and shapes of the parameters."""
+        """Continues from `state`, which must have the names and shapes of the parameters."""
         own = self._states()
         specs = {name: MomentSpec(each.m.shape, each.m.dtype) for name, each in own.items()}
         imported = _state.checked_moments(state, specs, self._settings.amsgrad)
@@ -152,7 +152,7 @@ class Adam:
                     np.copyto(getattr(own[name], slot), moment)
 
     def reset(self) -> None:
-        """Forget all earlier steps. The weights stay as they are."""
+        """Forgets all earlier steps. The weights stay as they are."""
         with self._lock:
             self._clock = Clock.after(0, self._settings)
             for moments in self._moments.values():

@@ -102,7 +102,7 @@ class Stepper:
         _interrupts.aside(in_python)
 
     def _tasks(self, grads: list[Gradient]) -> list[_Work]:
-        """Check every gradient. One that is converted replaces the original in `grads`, which keeps it alive."""
+        """Checks every gradient. One that is converted replaces the original in `grads`, which keeps it alive."""
         tasks = []
         batches: dict[_BatchKey, _Members] = {}
         for position, (variable, g) in enumerate(zip(self._variables, grads)):
@@ -137,7 +137,10 @@ class Stepper:
         )
 
     def _batch(self, key: _BatchKey, members: _Members) -> ContiguousBatch:
-        """The last step's batch serves again if the same variables have gradients."""
+        """Returns the batch of these variables.
+
+        The last step's batch serves again if the same variables have gradients.
+        """
         last_variables, batch = self._last_batches.get(key, (None, None))
         if batch is None or last_variables != members.variables:
             batch = ContiguousBatch(
@@ -152,7 +155,10 @@ class Stepper:
         return batch
 
     def _apart_from_weights(self, gradient: Array) -> Array:
-        """A gradient can be a view of weights, as in a bilinear loss. The step must not change it."""
+        """Returns the gradient, or a copy if it shares memory with weights.
+
+        A gradient can be a view of weights, as in a bilinear loss. The step must not change it.
+        """
         span = memory.span_of_array(gradient)
         return gradient.copy() if self._weight_spans.count_overlapping(span.start, span.end) > 0 else gradient
 

@@ -24,7 +24,7 @@ def links_by_name(links: Sequence[Link]) -> dict[str, list[Link]]:
 def placed_values(
     links: Sequence[Link], tensors: Mapping[str, Array], are_weights: bool
 ) -> Iterator[tuple[Link, Array]]:
-    """What to put at each link's place. It holds one stored tensor at a time."""
+    """Yields what to put at each link's place. It holds one stored tensor at a time."""
     for link in links:
         value = link.layout.apply(tensors[link.key])
         yield link, (value + link.offset.astype(value.dtype) if are_weights and link.offset is not None else value)
@@ -32,7 +32,7 @@ def placed_values(
 
 
 def assembled(links: Sequence[Link], tensors: Mapping[str, Array], shape: Shape, are_weights: bool) -> Array:
-    """One whole parameter, or one of its moments, from all of its links."""
+    """Returns one whole parameter, or one of its moments, from all of its links."""
     if len(links) == 1 and not links[0].where:
         ((_, value),) = placed_values(links, tensors, are_weights)
         return value
@@ -43,7 +43,7 @@ def assembled(links: Sequence[Link], tensors: Mapping[str, Array], shape: Shape,
 
 
 def _through_a_view(layout: Layout, shape: Shape, value: Array) -> Array | None:
-    """Most layouts give a view, and what is written to that lands in the stored order. None if this one does not."""
+    """Returns the stored tensor by writing through the layout's view, or None if the layout gives no view."""
     if layout.runs_users_code:
         return None
     restored = np.empty(shape, value.dtype)
@@ -56,7 +56,10 @@ def _through_a_view(layout: Layout, shape: Shape, value: Array) -> Array | None:
 
 
 def backwards(links: Sequence[Link], shape: Shape, parameter: Callable[[str], Array]) -> Array:
-    """One stored tensor from the parameters that it fills. A layout shows its inverse by moving the positions."""
+    """Returns one stored tensor from the parameters that it fills.
+
+    A layout shows its inverse by moving the positions.
+    """
     first, *others = links
     if first.layout is layouts.AS_IS and not others:
         return parameter(first.name)[first.where]

@@ -83,14 +83,14 @@ def read(
 
 
 def _whole_key(entry: str, stored_shapes: Mapping[str, Shape]) -> str:
-    """The suffix that every key of an object-based checkpoint has may be left out."""
+    """Returns the entry as a key. The suffix that every key of an object-based checkpoint has may be left out."""
     return entry + VARIABLE_SUFFIX if entry + VARIABLE_SUFFIX in stored_shapes else entry
 
 
 def _skip(
     entry: str, stored: Sequence[Layer], stored_shapes: Mapping[str, Shape], model: Model, found: Corrections
 ) -> bool:
-    """None may stand for a tensor, a layer or a scope, of either side. False if the entry names nothing."""
+    """Leaves out a tensor, a layer or a scope, of either side. Returns False if the entry names nothing."""
 
     def tensors_under(layers: Sequence[Layer]) -> list[str]:
         within = [layer for layer in layers if layer.name == entry or layer.name.startswith((f"{entry}/", f"{entry}."))]
@@ -113,7 +113,10 @@ def _skip(
 def direct_links(
     tensors: Mapping[str, str], corrections: Corrections, stored_shapes: Mapping[str, Shape], model: Model
 ) -> list[Link]:
-    """For entries that no pair of layers explains. Several keys for one parameter fill its rows in turn."""
+    """Returns links for entries that no pair of layers explains.
+
+    Several keys for one parameter fill its rows in turn.
+    """
     usual: dict[str, list[Link]] = defaultdict(list)
     for layer in model.layers:
         for role, parts in layer.parts.items():
@@ -151,7 +154,7 @@ def _rows_of(link: Link, shape: Shape) -> int:
 
 
 def with_given_layout(link: Link, corrections: Corrections, keeps_place: bool) -> Link:
-    """`keeps_place` if the link fills only some rows of its parameter, which it then still does."""
+    """Returns the link under the caller's layout. With `keeps_place`, it goes on filling only its own rows."""
     is_named_otherwise = corrections.tensors.get(link.key, link.name) != link.name  # one key may fill several
     layout = (None if is_named_otherwise else corrections.layouts.get(link.key)) or corrections.layouts.get(link.name)
     if layout is None:
@@ -160,7 +163,7 @@ def with_given_layout(link: Link, corrections: Corrections, keeps_place: bool) -
 
 
 def misfit(link: Link, stored_shapes: Mapping[str, Shape], model_shapes: Mapping[str, Shape]) -> str | None:
-    """Why the link cannot be followed, if it cannot."""
+    """Returns why the link cannot be followed, if it cannot."""
     if link.doubt:
         return f"the layout from {link.key!r} to {link.name!r} cannot be told: {link.doubt}. Give it in layouts"
     shape = stored_shapes[link.key]

@@ -71,7 +71,7 @@ def pair_up(groups: Iterable[Lookalikes], vocabulary: Vocabulary, forward: Forwa
 
 
 def _divided_by_names(lookalikes: Lookalikes, vocabulary: Vocabulary) -> list[Lookalikes]:
-    """A name counts if as many layers bear it on either side. The others stay together."""
+    """Divides the layers by name. A name counts if as many bear it on either side; the others stay together."""
     parts = []
     rest = Lookalikes([], [])
     for name, group in lookalikes.divided(vocabulary.label).items():
@@ -89,7 +89,10 @@ class _InOrder(NamedTuple):
 
 
 def _in_order(lookalikes: Lookalikes, forward: ForwardPass | None) -> _InOrder | None:
-    """A chain can run in one order only, so any running order of the other side forces the pairing."""
+    """Returns both sides in running order, if that is known.
+
+    A chain can run in one order only, so any running order of the other side forces the pairing.
+    """
     stored = order.sort([layer.position for layer in lookalikes.stored])
     in_model = (forward and _order_in_the_pass(lookalikes.in_model, forward)) or order.sort(
         [layer.position for layer in lookalikes.in_model]

@@ -53,7 +53,7 @@ class ForwardPass:
 
     @functools.cached_property
     def values(self) -> list[Value]:
-        """Those that lead to the outputs, each after its operands."""
+        """The values that lead to the outputs, each after its operands."""
         return inputs_first([*self.inputs, *self.outputs], lambda value: value.operands)
 
     @functools.cached_property

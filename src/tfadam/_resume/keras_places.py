@@ -26,7 +26,10 @@ def may_flatten_channels_first(model: KerasLayer) -> bool:
 
 
 def _layers_named_in(value: object, names: Container[str]) -> Iterator[str]:
-    """Every version of Keras refers to a layer's output as [name, call, output], however deep it puts that."""
+    """Yields the layers that a call takes.
+
+    Every version of Keras refers to a layer's output as [name, call, output], however deep it puts that.
+    """
     if isinstance(value, (list, tuple)) and len(value) >= 3 and isinstance(value[0], str) and value[0] in names:
         yield value[0]
     elif isinstance(value, (list, tuple, dict)):
@@ -35,7 +38,7 @@ def _layers_named_in(value: object, names: Container[str]) -> Iterator[str]:
 
 
 def _places_within(model: KerasLayer, around: Place, with_weights: Container[LayerName]) -> Iterator[Place]:
-    """Keras lists each layer after those that feed it."""
+    """Yields the place of each layer in a model. Keras lists each layer after those that feed it."""
     layers = {layer.name: layer for layer in model.layers}
     names = list(layers)
     if model.is_functional:
@@ -67,7 +70,7 @@ def _places_within(model: KerasLayer, around: Place, with_weights: Container[Lay
 
 
 def place_within(outer: Place, names: Sequence[str]) -> Place:
-    """The place of a layer inside one that the configuration describes only as a whole."""
+    """Returns the place of a layer inside one that the configuration describes only as a whole."""
     is_keras_own = outer.class_name in (
         "MultiHeadAttention",
         "Bidirectional",
@@ -84,6 +87,9 @@ def place_within(outer: Place, names: Sequence[str]) -> Place:
 
 
 def steps_for(name: str) -> Position:
-    """Within a layer of the user's own, the numbers in names tell only the order of definition."""
+    """Returns the position that a name gives.
+
+    Within a layer of the user's own, the numbers in names tell only the order of definition.
+    """
     part = order.attention_part(name)
     return order.position_from_names([name]) if part is None or name == "out" else ("attention", part)

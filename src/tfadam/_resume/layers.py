@@ -72,7 +72,7 @@ class Layer:
 
     @property
     def signature(self) -> Hashable:
-        """Only layers that agree in this can be the same layer."""
+        """What two layers must have in common to be the same layer."""
         if self.kind is Kind.BATCH_NORM:  # its scale and its offset are optional
             return self.kind, self.shapes["moving_mean"]
         if self.kind is Kind.NORM:

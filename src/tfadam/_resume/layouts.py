@@ -35,7 +35,7 @@ def with_axes(axes: Sequence[int]) -> Layout:
 
 
 def channels_first(rank: int) -> Layout:
-    """From TensorFlow's kernel of a convolution, (space..., a, b), to torch's (b, a, space...)."""
+    """Returns the layout from TensorFlow's kernel of a convolution, (space..., a, b), to torch's (b, a, space...)."""
     return with_axes((rank - 1, rank - 2, *range(rank - 2)))
 
 
@@ -62,7 +62,7 @@ def gates_in_order(order: Sequence[int], block_size: int) -> Layout:
 
 
 def positions_when_channels_first(channels: int, places: int) -> Array:
-    """TensorFlow flattens an image place by place, and torch channel by channel. This is where each feature goes."""
+    """Returns where each feature goes. TensorFlow flattens an image place by place, and torch channel by channel."""
     return np.arange(channels * places).reshape(channels, places).T.ravel()
 
 
@@ -77,7 +77,7 @@ def flipped(spatial_rank: int) -> Layout:
 
 
 def dealt_rows(part_rows: Sequence[int]) -> Layout:
-    """From the joined parts of a table that is looked up by "mod" to its rows in the order of their ids."""
+    """Returns the layout from the joined parts of a table looked up by "mod" to its rows in the order of ids."""
     position_in_part, part = np.divmod(np.arange(sum(part_rows)), len(part_rows))
     first_rows = np.cumsum([0, *part_rows])
     return Layout('rows by "mod"', lambda table: table[first_rows[part] + position_in_part])

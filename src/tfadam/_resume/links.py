@@ -34,7 +34,7 @@ class Evidence(str, enum.Enum):
 
 
 class Link(NamedTuple):
-    """`model[name][where] = layout(checkpoint[key])`, for the weight and for each of its moments."""
+    """One copy: `model[name][where] = layout(checkpoint[key])`, for the weight and for each of its moments."""
 
     key: str
     name: str
@@ -117,7 +117,7 @@ def connect(
 
 
 def _with_both_biases(cell: Layer, second_bias: str) -> Layer:
-    """cuDNN's LSTM trains two biases, as torch's does."""
+    """Returns the cell with both of torch's biases to be filled, since cuDNN's LSTM trains two as well."""
     parts = [
         Part(name, layouts.one_row(number)) for number, name in enumerate((cell.parts["bias"][0].name, second_bias))
     ]

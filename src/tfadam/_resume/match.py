@@ -95,7 +95,7 @@ def automatic(stored: StoredModel, model: Model, corrections: Corrections, prove
 
 
 def as_named(stored: StoredModel, model: Model, corrections: Corrections, proven: Links) -> Match:
-    """Only what `names` places. A layer that is named in part is filled in part."""
+    """Returns only what `names` places. A layer that is named in part is filled in part."""
     partners = _given_partners(_as_the_model_has_them(stored.layers, model, corrections), model, corrections)
     made = _connect(partners, stored, model, corrections)
     named = corrections.tensors.keys() | {key for layer in corrections.layers for key in layer.tensor_names()}
@@ -116,7 +116,10 @@ def _are_tensors(group: Lookalikes) -> bool:
 
 
 def _as_the_model_has_them(stored: Sequence[Layer], model: Model, corrections: Corrections) -> list[Layer]:
-    """Under a name of the user's own, a TensorFlow 1 cell looks dense, and a depthwise convolution looks ordinary."""
+    """Returns the stored layers, each read as the kind that the model has.
+
+    Under a name of the user's own, a TensorFlow 1 cell looks dense, and a depthwise convolution looks ordinary.
+    """
     wanted = {layer.signature for layer in model.layers}
     wanted_groups = {(layer.signature, layer.traits.get("groups")) for layer in model.layers}
 
@@ -141,7 +144,10 @@ def _as_the_model_has_them(stored: Sequence[Layer], model: Model, corrections: C
 
 
 def _given_partners(stored: Sequence[Layer], model: Model, corrections: Corrections) -> dict[Layer, Layer]:
-    """To name one tensor is to name its layer, provided that the two layers fit and no other entry objects."""
+    """Returns the pairs of layers that `names` gives.
+
+    To name one tensor is to name its layer, provided that the two layers fit and no other entry objects.
+    """
     partners = {}
     for source, target in corrections.layers.items():
         if source.signature == target.signature:
@@ -185,7 +191,7 @@ def _possible_entries(source: Layer, target: Layer) -> set[tuple[str, str]]:
 
 
 def _tensors_of(layer: Layer, settled: set[str]) -> list[Layer]:
-    """Each tensor as a layer of its own. Those of recurrent layers have no meaning alone."""
+    """Returns each tensor as a layer of its own. Those of recurrent layers have no meaning alone."""
     if layer.kind in _RECURRENT:
         return []
     return [
@@ -204,7 +210,10 @@ def _tensors_of(layer: Layer, settled: set[str]) -> list[Layer]:
 
 
 def _tensor_lookalikes(tensors: Lookalikes) -> list[Lookalikes]:
-    """A bias is never a norm's scale, but a tensor without a role may be either."""
+    """Groups single tensors that could be each other.
+
+    A bias is never a norm's scale, but a tensor without a role may be either.
+    """
     groups = []
     for group in tensors.divided(lambda layer: layer.signature).values():
         if any(LOOSE in layer.parts for layer in (*group.stored, *group.in_model)):
@@ -237,7 +246,7 @@ def _connect(partners: Mapping[Layer, Layer], stored: StoredModel, model: Model,
 
 
 def _left_over(everything: Lookalikes, made: Links, corrections: Corrections, explained: set[str]) -> Lookalikes:
-    """Layers, cut down to their tensors that have no place."""
+    """Returns layers, cut down to their tensors that have no place."""
     placed_keys = {link.key for link in made.links} | corrections.skipped_keys | explained
     placed_names = (
         {link.name for link in made.links} | {each.name for each in made.constants} | corrections.kept_names | explained
@@ -264,7 +273,10 @@ def _left_over(everything: Lookalikes, made: Links, corrections: Corrections, ex
 def _link_by_given_layouts(
     left_over: Lookalikes, made: Links, stored: StoredModel, model: Model, corrections: Corrections
 ) -> None:
-    """A tensor may fit only in the layout that the caller gives. Then it needs no name, if just one place is left."""
+    """Links what is left by the caller's layouts.
+
+    A tensor may fit only in the layout that the caller gives. Then it needs no name, if just one place is left.
+    """
     if not corrections.layouts:
         return
     keys = [key for layer in left_over.stored for key in layer.tensor_names()]
@@ -284,7 +296,10 @@ def _link_by_given_layouts(
 
 
 def _in_order_of_ids(link: Link, stored: StoredModel, corrections: Corrections, problems: list[str]) -> Link:
-    """TensorFlow 1 deals the ids of a partitioned table out to its parts in turn, unless it is told otherwise."""
+    """Returns the link with a partitioned table's rows in the order of their ids.
+
+    TensorFlow 1 deals the ids of a partitioned table out to its parts in turn, unless it is told otherwise.
+    """
     partitions = stored.partitioned.get(link.key)
     strategy = corrections.strategies.get(link.key) or corrections.strategies.get(link.name)
     if partitions is None:

@@ -35,7 +35,7 @@ def attention_part(name: str) -> int | None:
 
 
 def position_from_names(names: Iterable[str]) -> Position:
-    """`dense_10` was made after `dense_9`, and that after `dense`."""
+    """Returns the position that numbered names give: `dense_10` was made after `dense_9`, and that after `dense`."""
     steps: list[int | str] = []
     for name in names:
         if direction := _DIRECTIONS.fullmatch(name):

@@ -42,7 +42,10 @@ def network_of(
 
 
 def _matrix_sizes(layers: Sequence[Layer], left_out: set[str]) -> list[int]:
-    """A cell's two kernels count as one, which they are in TensorFlow 1."""
+    """Returns the sorted sizes of the layers' matrices.
+
+    A cell's two kernels count as one, which they are in TensorFlow 1.
+    """
     sizes = [
         sum(math.prod(shape) for role, shape in layer.shapes.items() if len(shape) > 1 and role != "bias")
         for layer in layers

@@ -63,7 +63,10 @@ def variables_in(contents: Contents) -> list[Variable]:
 
 
 def _by_name(key: str, shape: Shape) -> Variable:
-    """TensorFlow 1 numbers its layers as they are made. Keys of other kinds come here through safetensors."""
+    """Returns the variable that a key alone describes.
+
+    TensorFlow 1 numbers its layers as they are made. Keys of other kinds come here through safetensors.
+    """
     *path, leaf = attribute_path(key) if key.endswith(VARIABLE_SUFFIX) else key.removesuffix(":0").split("/")
     return Variable(key, leaf.strip("_"), shape, Place(tuple(path), position=order.position_from_names(path)))
 
@@ -99,7 +102,10 @@ def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
 
 
 def _without_tied_copies(weights: Sequence[H5Weight], source: Source) -> list[H5Weight]:
-    """A head that shares an embedding stores it again, under the name that it has in its own layer."""
+    """Returns the weights less the copies of tied ones.
+
+    A head that shares an embedding stores it again, under the name that it has in its own layer.
+    """
     at_home = {each.name: each.key for each in weights if each.layer in each.name.split("/")}
 
     def is_a_copy(weight: H5Weight) -> bool:
@@ -112,7 +118,7 @@ def _without_tied_copies(weights: Sequence[H5Weight], source: Source) -> list[H5
 
 
 def _scopes_inside(layer: str, scopes: list[str]) -> list[str]:
-    """A layer's own scope gets a number if its name was taken."""
+    """Returns the scopes below the layer's own. A layer's own scope gets a number if its name was taken."""
     own = [index for index, scope in enumerate(scopes) if re.fullmatch(rf"{re.escape(layer)}(_\d+)?", scope)]
     return scopes[own[0] + 1 :] if own else scopes
 
@@ -152,7 +158,7 @@ def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[V
 
 
 def _roles_by_shape(place: Place, shapes: Sequence[Shape]) -> Sequence[str]:
-    """A layer stores its variables in the order of their creation. Empty if it is none of Keras's own kinds."""
+    """Returns the roles of a layer's variables, which are in the order of creation; none for an unknown kind."""
     ranks = [len(shape) for shape in shapes]
     scale_and_offset = [
         role for role, option in (("gamma", "scale"), ("beta", "center")) if place.config.get(option, True)
@@ -206,7 +212,7 @@ def _keras_layers_on(path: Sequence[str], graph: ObjectGraph, source: Source) ->
 
 
 def _attribute_paths(graph: ObjectGraph) -> dict[str, tuple[str, ...]]:
-    """The shortest way to each variable through the model itself. Its key may show another."""
+    """Returns the shortest way to each variable through the model itself. Its key may show another."""
     paths: dict[int, tuple[str, ...]] = {ROOT: ()}
     waiting = deque([ROOT] if graph.children else [])
     while waiting:

@@ -97,7 +97,10 @@ def of_frozen_layers(
 
 
 def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Settings) -> Iterator[OpenPoint]:
-    """A sparse gradient is more than a way to store one: lazy steps and clipping both see its slices."""
+    """Yields the points about tables with dense gradients.
+
+    A sparse gradient is more than a way to store one: lazy steps and clipping both see its slices.
+    """
     keys_by_name = {name: links[0].key for name, links in copying.links_by_name(matched.links).items()}
     dense_tables = {
         layer.name: key

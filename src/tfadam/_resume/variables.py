@@ -79,7 +79,7 @@ def recognise_layers(variables: Iterable[Variable]) -> list[Layer]:
 
 
 def _layers_at(members: list[Variable]) -> list[Layer]:
-    """A scope may also hold tensors that are no part of its layer."""
+    """Returns the layers in one scope. A scope may also hold tensors that are no part of its layer."""
     place = members[0].place
     by_role: dict[str, Variable] = {}
     for variable in members:
@@ -91,7 +91,7 @@ def _layers_at(members: list[Variable]) -> list[Layer]:
 
 
 def new_layer(place: Place, kind: Kind, variables: Mapping[str, Variable], **shapes: Shape) -> Layer:
-    """`shapes` has Keras's form of those tensors that are kept in another shape."""
+    """Returns a layer of these variables. `shapes` has Keras's form of those tensors that are kept in another shape."""
     traits = {name: place.config[name] for name in _TRAITS if name in place.config}
     if place.follows_flatten is not None:
         traits["follows_flatten"] = place.follows_flatten
@@ -163,7 +163,10 @@ def _is_depthwise(place: Place, by_role: dict[str, Variable]) -> bool:
 
 
 def _depthwise(place: Place, by_role: dict[str, Variable]) -> list[Layer]:
-    """A depthwise convolution is one with a group for each channel. A separable one has a pointwise one after it."""
+    """Returns a depthwise or a separable convolution as ordinary ones.
+
+    A depthwise convolution is one with a group for each channel. A separable one has a pointwise one after it.
+    """
     kernel = by_role.get("depthwise_kernel") or by_role["kernel"]
     *space, channels, multiplier = kernel.shape
     grouped = (*space, 1, channels * multiplier)
@@ -212,7 +215,10 @@ def _dense_or_convolution(place: Place, variables: dict[str, Variable]) -> Layer
 
 
 def as_fused_cell(dense: Layer, gates: int) -> Layer | None:
-    """TensorFlow 1's cells keep one kernel, for the input and the state side by side."""
+    """Returns the dense layer as a cell, if its shape allows.
+
+    TensorFlow 1's cells keep one kernel, for the input and the state side by side.
+    """
     rows, width = dense.shapes["kernel"]
     units, remainder = divmod(width, gates)
     inputs = rows - units

@@ -15,7 +15,10 @@ _AUTOMATIC = re.compile(
 
 
 def _stems_and_numbers(words: Iterable[str]) -> list[tuple[str, int]]:
-    """`layer_3`, `Layer3`, `layer.3` and `layer_._3` are all ("layer", 3). A name without a number has the number 0."""
+    """Splits each word into its stem and its number.
+
+    `layer_3`, `Layer3`, `layer.3` and `layer_._3` are all ("layer", 3). A name without a number has the number 0.
+    """
     found: list[tuple[str, int]] = []
     previous_stem = ""
     for word in words:
@@ -48,7 +51,7 @@ class Vocabulary:
         return numbers
 
     def label(self, layer: Layer) -> frozenset[tuple[str, int | None]]:
-        """Those of the layer's words that both sides use."""
+        """Returns those of the layer's words that both sides use."""
         return frozenset(
             (stem, number if self._is_numbered_alike[stem] else None)
             for stem, number in _stems_and_numbers(layer.words)

@@ -32,7 +32,7 @@ class Agreement(NamedTuple):
 
 
 def verify(step: _Step) -> dict[str, Agreement]:
-    """Compare an optimizer with a recording of each variant's real implementation, by variant.
+    """Compares an optimizer with a recording of each variant's real implementation, by variant.
 
     `step(weights, gradient, state, learning_rate)` returns the new weights and state. The arrays are
     float32 vectors, and `state` is None at the first step. Use betas 0.9 and 0.999, and your usual epsilon.

@@ -104,7 +104,7 @@ def _keras_front_ends() -> Iterator[FrontEnd]:
 
 
 def check(front_end: FrontEnd, recorded: Recording) -> Result | None:
-    """None if the recording has no meaning in this front end."""
+    """Replays a recording, and compares. Returns None if it has no meaning in this front end."""
     try:
         ours = front_end.run(recorded.problem).arrays()
     except drivers.UnsupportedError:

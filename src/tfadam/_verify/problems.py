@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     state: AdamState
 
     def arrays(self) -> dict[str, Array]:
-        """Everything, under names such as "m[kernel]"."""
+        """Returns everything, under names such as "m[kernel]"."""
         slots = {"w": self.weights} | _state.slots_of(self.state)
         arrays = {f"{slot}[{name}]": array for slot, named in slots.items() for name, array in named.items()}
         if self.state.beta1_power is not None:

@@ -54,7 +54,10 @@ def asks_for(path: Path, format_name: str) -> bool:
 
 
 def check_name(path: Path, format_name: str, original: Path | None) -> None:
-    """`original` is the file of which this is a copy in the same format. Whatever read that reads the same ending."""
+    """Raises if the name claims another format.
+
+    `original` is the file of which this is a copy in the same format. Whatever read that reads the same ending.
+    """
     if part := _PART_OF_A_BUNDLE.search(path.name):
         raise ValueError(f"{path} is named as one file of a bundle. Give the prefix, without {part[0]}.")
     ending = ending_of(path)

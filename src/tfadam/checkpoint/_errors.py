@@ -30,7 +30,7 @@ def is_lfs_pointer(path: Path) -> bool:
 
 @contextlib.contextmanager
 def damaged_if(path: Path, *raised: type[Exception]) -> Iterator[None]:
-    """For a call into a parsing library, with what that library raises on bad bytes. Keep our own logic outside."""
+    """Turns what a parsing library raises on bad bytes into a CheckpointError. Keep our own logic outside."""
     try:
         yield
     except (CheckpointError, PermissionError):

@@ -65,7 +65,10 @@ def _is_graph_of(source: Source | None, meta: Path) -> bool:
 
 
 def _will_be_alone(prefix: Path) -> bool:
-    """A CheckpointManager adopts, and in time deletes, whatever a `checkpoint` file in its folder names."""
+    """Returns whether the folder has no other checkpoint.
+
+    A CheckpointManager adopts, and in time deletes, whatever a `checkpoint` file in its folder names.
+    """
     folder = prefix.parent
     others = set(folder.glob("*.index")) - {Path(f"{prefix}.index")}
     return not others and not (folder / state_file.NAME).exists()
@@ -103,7 +106,10 @@ def _check(destination: Path, replaced: Sequence[Path], force: bool, protected: 
 
 
 def _move_into_place(written: Sequence[Path], folder: Path, replaced: Sequence[Path], aside: Path) -> None:
-    """A single file takes one rename. Of several, the index leaves first and arrives last, so none is seen mixed."""
+    """Moves the new files over the old.
+
+    A single file takes one rename. Of several, the index leaves first and arrives last, so none is seen mixed.
+    """
     moves = [(path, aside / path.name) for path in reversed(replaced)] if len(written) > 1 or len(replaced) > 1 else []
     moves += [(path, folder / path.name) for path in written]
     with contextlib.ExitStack() as undo:

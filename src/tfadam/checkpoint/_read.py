@@ -122,7 +122,7 @@ def read(
     owners: Mapping[str, str] | Callable[[str], str | None] | None = None,
     trainable: Sequence[str] | None = None,
 ) -> Checkpoint:
-    """Open a TensorFlow, Keras or safetensors checkpoint by its prefix, any of its files, or its folder.
+    """Opens a TensorFlow, Keras or safetensors checkpoint by its prefix, any of its files, or its folder.
 
     The keywords supply what a file cannot tell.
 
@@ -192,7 +192,7 @@ def _stored_adam(source: Source, inventory: Inventory, adam: AdamRecord) -> Stor
 
 
 def _clock(source: Source, adam: AdamRecord, beta1: float, beta2: float, betas_are_assumed: bool) -> Clock:
-    """The stored half of the clock, and the other half where the betas give it."""
+    """Returns the stored half of the clock, and the other half where the betas give it."""
     betas_are_usable = all(0 <= beta < 1 and np.float32(beta) < 1 for beta in (beta1, beta2))
     if not adam.powers:
         if adam.step is None or betas_are_assumed or not betas_are_usable:
@@ -212,6 +212,6 @@ def _clock(source: Source, adam: AdamRecord, beta1: float, beta2: float, betas_a
 
 
 def _by_prefix(owners: Mapping[str, str]) -> Callable[[str], str | None]:
-    """The longest entry that a key begins with counts."""
+    """Returns the function that finds a key's owner. The longest entry that the key begins with counts."""
     longest_first = sorted(owners, key=len, reverse=True)
     return lambda key: owners.get(key) or next((owners[each] for each in longest_first if key.startswith(each)), None)

@@ -51,7 +51,10 @@ class Survey:
             yield block
 
     def _update_gap(self, state: StoredAdam, adam: AdamRecord) -> UpdateGap | None:
-        """Their step is TensorFlow's with epsilon multiplied by sqrt(1 - beta2 ** t); all else cancels."""
+        """Returns how far the next update by torch's or optax's rule would be.
+
+        Their step is TensorFlow's with epsilon multiplied by sqrt(1 - beta2 ** t); all else cancels.
+        """
         power = _beta2_power(state)
         if power is None or VARIANTS[state.settings["variant"]].bias_correction is BiasCorrection.NONE:
             return None

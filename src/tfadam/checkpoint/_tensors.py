@@ -22,7 +22,7 @@ CHUNK_BYTES = 1 << 20  # stays in the cache between the read, the checksum and t
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """`dtype` is NumPy's name, "string" (an array of bytes objects) or "opaque" (raw bytes)."""
+    """A tensor that is read on demand. `dtype` is NumPy's name, "string" (bytes objects) or "opaque" (raw bytes)."""
 
     dtype: str
     shape: Shape
@@ -35,13 +35,13 @@ class StoredTensor:
     part_rows: tuple[int, ...] = ()  # how many rows each part has, if it is a variable that is partitioned by rows
 
     def chunks(self) -> Iterator[Chunk]:
-        """The bytes in C order, a piece at a time where the format allows."""
+        """Yields the bytes in C order, a piece at a time where the format allows."""
         if self.stream:
             return self.stream()
         return iter([as_bytes(self.load())])
 
     def blocks(self, length: int) -> Iterator[Array]:
-        """The numbers in C order, as vectors that all have this length but the last."""
+        """Yields the numbers in C order, as vectors that all have this length but the last."""
         dtype = numpy_dtype(self.dtype)
         size = length * dtype.itemsize
         pending = np.empty(0, np.uint8)
@@ -91,14 +91,14 @@ class Tensors(Mapping[str, Array]):
 
 
 def as_stored(arrays: Mapping[str, npt.ArrayLike]) -> dict[str, StoredTensor]:
-    """What is stored stays on disk; arrays in memory are wrapped."""
+    """Returns the arrays as stored tensors. What is stored stays on disk; arrays in memory are wrapped."""
     if isinstance(arrays, Tensors):
         return dict(arrays._stored)
     return {name: in_memory(array) for name, array in arrays.items()}
 
 
 def object_graph_of(arrays: Mapping[str, npt.ArrayLike]) -> StoredTensor | None:
-    """The graph of the checkpoint that these tensors come from, if they are still as `read` gave them."""
+    """Returns the graph of the checkpoint that these tensors come from, if they are still as `read` gave them."""
     return arrays._object_graph if isinstance(arrays, Tensors) else None
 
 
@@ -109,7 +109,7 @@ def in_memory(value: npt.ArrayLike) -> StoredTensor:
 
 
 def computed(dtype: str, shape: Shape, compute: Callable[[], npt.ArrayLike]) -> StoredTensor:
-    """A tensor that is made only when it is written."""
+    """Returns a tensor that is made only when it is written."""
     return StoredTensor(dtype, shape, size_of(dtype, shape), load=lambda: np.asarray(compute(), numpy_dtype(dtype)))
 
 
@@ -139,7 +139,7 @@ def cast(stored: StoredTensor, dtype: str) -> StoredTensor:
 
 
 def as_bytes(array: Array) -> Array:
-    """A view, if the array is in C order."""
+    """Returns a view, if the array is in C order."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 

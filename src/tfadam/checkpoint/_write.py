@@ -27,7 +27,7 @@ def write(
     like: StoredAdam | Sequence[StoredAdam] | None = None,
     force: bool = False,
 ) -> None:
-    """Write a bundle that TensorFlow restores into the training program.
+    """Writes a bundle that TensorFlow restores into the training program.
 
     It is name-based, for a `Saver`, unless the weights come from an object-based checkpoint.
 
@@ -80,7 +80,10 @@ def _as_list(states: AdamState | Sequence[AdamState] | None) -> list[AdamState]:
 def _object_graph(
     weights: Mapping[str, npt.ArrayLike], tensors: dict[str, StoredTensor], files: Sequence[Contents | None]
 ) -> StoredTensor | None:
-    """Without its graph, `tf.train.Checkpoint` would restore nothing, and say nothing."""
+    """Returns the object graph that the weights need, if they need one.
+
+    Without its graph, `tf.train.Checkpoint` would restore nothing, and say nothing.
+    """
     candidates = [tensors.get(OBJECT_GRAPH), _tensors.object_graph_of(weights)]
     candidates += [file.source.tensors.get(OBJECT_GRAPH) for file in files if file]
     graph = next((each for each in candidates if each is not None), None)
@@ -177,6 +180,6 @@ def _check_variant(state: AdamState, stored_variant: str) -> None:
 
 
 def unused(name: str, taken: Container[str]) -> str:
-    """`name`, numbered as TensorFlow numbers a name that is taken."""
+    """Returns `name`, numbered as TensorFlow numbers a name that is taken."""
     numbered = (f"{name}_{number}" for number in itertools.count(1))
     return next(key for key in itertools.chain([name], numbered) if key not in taken)

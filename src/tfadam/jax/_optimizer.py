@@ -32,7 +32,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         variables: Mapping[str, int] | None = None,
         mu_dtype: DTypeLike | None = None,
     ) -> "Transformation":
-        """`frozen` has the names of leaves whose gradients are ignored.
+        """Builds the transformation. `frozen` has the names of leaves whose gradients are ignored.
 
         Leaves with the same number in `variables` are one variable of a resumed run, and have one norm under clipnorm.
         """
@@ -43,14 +43,14 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return transformation
 
     def export_state(self, opt_state: State | optax.OptState) -> AdamState:
-        """A copy of `opt_state`, with each leaf named by its path, such as "dense/kernel"."""
+        """Returns a copy of `opt_state`, with each leaf named by its path, such as "dense/kernel"."""
         states = _states_in(opt_state)
         if len(states) != 1:
             raise TypeError(f"opt_state holds {len(states)} states of tfadam. Pass one tfadam.jax.State.")
         return _state.exported(self._settings, states[0])
 
     def import_state(self, state: AdamState, params: optax.Params) -> Any:
-        """Return the `State` that continues from `state`, with the structure and sharding of `params`.
+        """Returns the `State` that continues from `state`, with the structure and sharding of `params`.
 
         In place of `params` it takes the state of a chain or a wrapper, and returns that with its `State` replaced.
         The counts of an `inject_hyperparams` around it are then set too, so that its schedules go on.
@@ -118,7 +118,7 @@ def adam(
     clipnorm: ArrayLike | None = None,
     global_clipnorm: ArrayLike | None = None,
 ) -> Transformation:
-    """TensorFlow's Adam, in place of `optax.adam`. `tfadam.Adam` gives the equations and the options.
+    """Returns TensorFlow's Adam, in place of `optax.adam`. `tfadam.Adam` gives the equations and the options.
 
     The result also has `export_state(opt_state)` and `import_state(state, params)`.
 
@@ -165,7 +165,7 @@ def adamw(
     *,
     nesterov: bool = False,
 ) -> Transformation:
-    """`adam` with `variant="keras"`, under the signature and the defaults of `optax.adamw`."""
+    """Returns `adam` with `variant="keras"`, under the signature and the defaults of `optax.adamw`."""
     return adam(
         learning_rate,
         b1,

@@ -62,7 +62,7 @@ def exported(settings: Settings, state: State) -> AdamState:
 
 
 def _scalar(field: Tree) -> Number:
-    """flax's nnx wraps each array in a node of its own."""
+    """Returns a field as a NumPy scalar. flax's nnx wraps each array in a node of its own."""
     (array,) = jax.tree.leaves(field)
     return np.array(array)[()]
 

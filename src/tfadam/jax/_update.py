@@ -79,13 +79,16 @@ def update(
 
 
 def _next_power(power: jax.Array, beta: Number, after: jax.Array) -> jax.Array:
-    """Depending on the step size, which reads the old power, spares XLA a copy of it when the state is donated."""
+    """Returns the next running product.
+
+    Depending on the step size, which reads the old power, spares XLA a copy of it when the state is donated.
+    """
     advanced = _rule.next_power(power, jnp.asarray(as_tensorflow_reads(beta), power.dtype))
     return jnp.where(after == after, advanced, power)
 
 
 def _decaying(params: Tree, mask: Mask) -> optax.Params:
-    """The parameters, with None for those that do not decay."""
+    """Returns the parameters, with None for those that do not decay."""
     if mask is None:
         return params
 
@@ -173,7 +176,7 @@ def _updated(options: Options, scalars: Coefficients, leaf: _Leaf, g: jax.Array)
 
 
 def _narrowed(change: jax.Array, leaf: _Leaf) -> jax.Array:
-    """For 16-bit weights, a change in the gradient's own dtype, which `lax.cond` and optax's wrappers expect."""
+    """Returns a 16-bit weight's change in the gradient's own dtype, which `lax.cond` and optax's wrappers expect."""
     dtype = getattr(leaf.gradient, "dtype", None)
     if dtype not in (jnp.float16, jnp.bfloat16):
         return change

@@ -40,7 +40,7 @@ class Stepper:
         work()
 
     def clipped(self, gradients: Sequence[_Gradient], settings: Settings) -> list[_Gradient]:
-        """Unlike Keras's own clipping, this keeps sparse gradients sparse."""
+        """Returns the clipped gradients. Unlike Keras's own clipping, it keeps sparse ones sparse."""
         values = [tf.convert_to_tensor(g.values if isinstance(g, tf.IndexedSlices) else g) for g in gradients]
         return [
             tf.IndexedSlices(new, old.indices, old.dense_shape) if isinstance(old, tf.IndexedSlices) else new
@@ -85,7 +85,7 @@ def _scalars(settings: Settings, clock: Clock, dtype: str, sparse: bool = False)
 
 
 def _update_together(batch: Sequence[Update], settings: Settings, clock: Clock, dtype: str) -> None:
-    """By TensorFlow's kernel where it has the same bits, since it costs least to launch, and else in one XLA call."""
+    """Updates a batch by TensorFlow's kernel, which costs least to launch, if that has the same bits; else by XLA."""
     scalars = _scalars(settings, clock, dtype)
     if _suits_tensorflows_kernel(batch, settings, dtype):
         for variables, gradient, _ in batch:

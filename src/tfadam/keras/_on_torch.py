@@ -111,7 +111,10 @@ def _advancing(power: keras.Variable, beta: float) -> NativeCall:
 
 
 def _must_assign() -> bool:
-    """A stateless scope and torch.compile record assignments, and would miss what a kernel writes."""
+    """Returns whether the step must be made of assignments.
+
+    A stateless scope and torch.compile record assignments, and would miss what a kernel writes.
+    """
     return torch.compiler.is_compiling() or in_stateless_scope()
 
 
@@ -123,7 +126,7 @@ def _update_by_assignment(updates: Sequence[Update], settings: Settings, clock: 
 
 
 def _scalar(value: Number) -> Number:
-    """A tensor on the CPU is read. One on a device stays there, since reading it would wait."""
+    """Returns a tensor on the CPU as a number. One on a device stays there, since reading it would wait."""
     tensor = _tensor_of(value) if isinstance(value, keras.Variable) else value
     if not isinstance(tensor, Tensor) or not tensor.is_cpu:
         return tensor

@@ -127,7 +127,10 @@ class Adam(keras.optimizers.Optimizer):
         self._stepper = stepper
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
-        """Keras saves variables by position, so this order is part of the file format."""
+        """Makes the optimizer's variables.
+
+        Keras saves variables by position, so this order is part of the file format.
+        """
         if self.built:
             return
         super().build(variables)
@@ -149,7 +152,7 @@ class Adam(keras.optimizers.Optimizer):
         return self.add_variable((), initializer, dtype="float32", aggregation="only_first_replica", name=name)
 
     def _settings(self, learning_rate: Number, weight_decay: Number = 0.0) -> Settings:
-        """Read anew at every step, since callbacks write to the attributes."""
+        """Returns the settings as they are now, since callbacks write to the attributes."""
         own = {setting: getattr(self, attribute) for setting, attribute in _ATTRIBUTE_OF_SETTING.items()}
         return Settings(learning_rate=learning_rate, weight_decay=weight_decay, **own)
 
@@ -161,7 +164,10 @@ class Adam(keras.optimizers.Optimizer):
     def exclude_from_weight_decay(
         self, var_list: Sequence[keras.Variable] | None = None, var_names: Sequence[str] | None = None
     ) -> None:
-        """As Keras's. After `resume` it works until the first step, and adds to what `resume` has excluded."""
+        """Excludes variables from the decay.
+
+        After `resume` it works until the first step, and adds to its exclusions.
+        """
         if self._takes_late_exclusions:
             self._late_exclusions = _Exclusions(frozenset(map(id, var_list or ())), tuple(var_names or ()))
         else:
@@ -172,7 +178,7 @@ class Adam(keras.optimizers.Optimizer):
         return not is_excluded_late and super()._use_weight_decay(variable)
 
     def apply(self, grads: Sequence[Number], trainable_variables: Sequence[keras.Variable] | None = None) -> None:
-        """As Keras's."""
+        """Takes one step, as any Keras optimizer does."""
         self._takes_late_exclusions = False  # a traced step would not see a later change
         if not self.built and keras.backend.backend() == "torch" and trainable_variables is not None and len(grads):
             with keras.name_scope(self.name, caller=self):  # here, since the step may run outside the caller's scopes
@@ -197,7 +203,7 @@ class Adam(keras.optimizers.Optimizer):
         )
 
     def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
-        """The rule decays, where its variant says."""
+        """Does nothing, since the rule decays where its variant says."""
 
     def _clip_gradients(self, grads: Sequence[Number]) -> list[Number]:
         if all(getattr(self, limit) is None for limit in CLIP_LIMITS) or self._clips_while_updating():
@@ -207,7 +213,7 @@ class Adam(keras.optimizers.Optimizer):
     def _backend_update_step(
         self, grads: Sequence[Number], trainable_variables: Sequence[keras.Variable], learning_rate: Number
     ) -> None:
-        """The one hook that runs once for each real update, after accumulation and loss scaling."""
+        """Updates the variables and the powers. Keras calls it once for each real update, after accumulation."""
         grads = [self._stepper.checked(g, variable) for g, variable in zip(grads, trainable_variables)]
         if self._updates_one_by_one():
             super()._backend_update_step(grads, trainable_variables, learning_rate)
@@ -240,7 +246,7 @@ class Adam(keras.optimizers.Optimizer):
         self._stepper.update(updates, settings, Clock(self.iterations, self._beta1_power, self._beta2_power), counts)
 
     def export_state(self) -> AdamState:
-        """A copy of the state, with each variable named by its `path`."""
+        """Returns a copy of the state, with each variable named by its `path`."""
         states = self._states_by_name()
         slots = {
             slot: {name: getattr(state, slot).numpy().copy() for name, state in states.items()}
@@ -254,7 +260,7 @@ class Adam(keras.optimizers.Optimizer):
         return _state.state_from(slots, clock, self.variant)
 
     def import_state(self, state: AdamState) -> None:
-        """Continue from `state`, which must have the paths and shapes of the variables."""
+        """Continues from `state`, which must have the paths and shapes of the variables."""
         own = self._states_by_name()
         specs = {name: MomentSpec(tuple(each.m.shape), np.dtype(dtype_of(each.m))) for name, each in own.items()}
         imported = _state.checked_moments(state, specs, self.amsgrad)
@@ -357,7 +363,10 @@ def accumulators_of(optimizer: Adam) -> dict[str, keras.Variable]:
 
 
 def set_clock(optimizer: Adam, clock: Clock, pending_batches: int = 0) -> None:
-    """Keras's counter counts batches, also those whose gradients are only accumulated."""
+    """Sets the count and the powers.
+
+    Keras's counter counts batches, also those whose gradients are only accumulated.
+    """
     optimizer._iterations.assign((clock.step or 0) * (optimizer.gradient_accumulation_steps or 1) + pending_batches)
     optimizer._beta1_power.assign(clock.beta1_power)
     optimizer._beta2_power.assign(clock.beta2_power)

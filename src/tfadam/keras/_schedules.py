@@ -13,7 +13,7 @@ from tfadam._rule import Number
 
 @keras.saving.register_keras_serializable(package="tfadam")
 class StoredSchedule(schedules.LearningRateSchedule):
-    """For those that Keras 3 has no class for."""
+    """A stored schedule that Keras 3 has no class for."""
 
     def __init__(self, schedule: _schedules.StoredSchedule) -> None:
         self.schedule = schedule

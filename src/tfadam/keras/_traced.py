@@ -25,7 +25,7 @@ def clipped(ops: Ops, gradients: Sequence[Number], settings: Settings) -> list[N
 
 
 def update(ops: Ops, updates: Sequence[Update], settings: Settings, clock: Clock) -> None:
-    """By assignment alone, so that it works in a stateless scope."""
+    """Updates by assignment alone, so that it works in a stateless scope."""
     scalars = {
         dtype: _coefficients.coefficients(settings, _scalar_math(ops, dtype), clock)
         for dtype in {dtype_of(each.variables.m) for each in updates}

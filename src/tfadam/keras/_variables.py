@@ -21,7 +21,7 @@ def name_of(variable: keras.Variable) -> str:
 
 
 def unwrapped(variable: keras.Variable) -> Number:
-    """The backend's own variable or tensor. On TensorFlow, Keras hands optimizers those too."""
+    """Returns the backend's own variable or tensor. On TensorFlow, Keras hands optimizers those too."""
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 

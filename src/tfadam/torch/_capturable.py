@@ -123,7 +123,10 @@ class CapturedStep:
                     given[param][key].copy_(moment)
 
     def _step(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
-        """A schedule gives the rate itself. The tensor `lr` then only shows the next one, for loggers."""
+        """Steps these groups.
+
+        A schedule gives the rate itself. The tensor `lr` then only shows the next one, for loggers.
+        """
         schedules = [self._schedules.in_charge_of(group) for group in self._groups]
         self._stepper.step([group | {"lr": own} if own else group for group, own in zip(groups, schedules)], state)
         for group, schedule in zip(groups, schedules):

@@ -27,7 +27,7 @@ _NONE_IN_TENSORS = Clock(step=-1, beta1_power=math.nan, beta2_power=math.nan)
 
 
 def stored(group: Group) -> Clock:
-    """As Python numbers. The count is None if it is unknown, and the powers are None until they are seeded."""
+    """Returns the clock as Python numbers. The count is None if it is unknown, and the powers until they are seeded."""
     clock = Clock(group["step"], group["beta1_power"], group["beta2_power"])
     if not isinstance(clock.step, Tensor):
         return clock
@@ -79,7 +79,7 @@ def _is_on_a_device(group: Group) -> bool:
 
 
 def count_for_step(group: Group) -> Number:
-    """On a device it stays a tensor, since to read it would be to wait."""
+    """Returns the count. On a device it stays a tensor, since to read it would be to wait."""
     return group["step"] if _is_on_a_device(group) else stored(group).step
 
 
@@ -115,7 +115,7 @@ def advancing(group: Group, clock: Clock, settings: Settings) -> list[NativeCall
 
 
 def share(first: Group, group: Group) -> None:
-    """There is one count. A group with betas of its own replays its powers from it."""
+    """Gives a group the first one's count. With betas of its own, it replays its powers from that."""
     clock = stored(first)
     theirs, ours = settings_of(first), settings_of(group)
     if clock.step is not None and (theirs.beta1, theirs.beta2) != (ours.beta1, ours.beta2):
@@ -124,7 +124,7 @@ def share(first: Group, group: Group) -> None:
 
 
 def checked(state: AdamState, groups: Sequence[Group]) -> Clock:
-    """The clock of `state`, if it serves every group."""
+    """Returns the clock of `state`, if it serves every group."""
     first, *others = groups
     clock = _state.checked_clock(state, settings_of(first))
     if clock.step is None:

@@ -28,7 +28,7 @@ _HASHED_BY_VALUE = frozenset({float, int, bool, str, Unstated, type(None)})
 
 
 def settings_of(group: Group) -> Settings:
-    """Read anew at every step, since schedulers write to groups. An `lr` on a device stays there."""
+    """Returns the settings as they are now, since schedulers write to groups. An `lr` on a device stays there."""
     try:
         beta1, beta2 = group["betas"]
     except (TypeError, ValueError):
@@ -55,7 +55,7 @@ def path_of(group: Group) -> Path:
 
 
 def checked_settings(group: Group) -> Settings:
-    """The checks that are made once, when a group is added."""
+    """Returns the settings, after the checks that are made only once, when a group is added."""
     settings = settings_of(group)
     if is_plain_number(settings.learning_rate) and settings.learning_rate < 0:
         raise ValueError(f"lr is {settings.learning_rate}, but must not be negative. To ascend, pass maximize=True.")
@@ -70,7 +70,7 @@ def checked_settings(group: Group) -> Settings:
 
 
 def add_missing_options(group: Group) -> None:
-    """A group that an earlier release stored lacks the options that came later."""
+    """Gives a group that an earlier release stored the defaults of the options that came later."""
     for name in _SPELLED_ALIKE:
         group.setdefault(name, Settings._field_defaults[name])
 

@@ -10,7 +10,7 @@ _COUNT_IN_PLACE_OF_NONE = 1_000_000
 
 
 def hand_over(optimizer: torch.optim.Optimizer, to: torch.optim.Optimizer) -> None:
-    """Copy the moments and the count into a `torch.optim.Adam` or `AdamW` of the same parameters.
+    """Copies the moments and the count into a `torch.optim.Adam` or `AdamW` of the same parameters.
 
     `to` keeps its own settings and groups. Its rule differs in one place: it adds epsilon to the corrected root.
     """

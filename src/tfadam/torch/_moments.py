@@ -33,7 +33,7 @@ def spec(name: str, param: Tensor) -> MomentSpec:
 
 
 def fitted(moment: Tensor, key: str, name: str, param: Tensor) -> Tensor:
-    """A copy of `moment` with the device, strides and sharding of `param`."""
+    """Returns a copy of `moment` with the device, strides and sharding of `param`."""
     if moment.shape != param.shape:
         raise ValueError(
             f"parameter {name!r} has shape {tuple(param.shape)}, but its {key} has shape {tuple(moment.shape)}. "
@@ -44,7 +44,7 @@ def fitted(moment: Tensor, key: str, name: str, param: Tensor) -> Tensor:
 
 
 def ensure(state: ParameterState, name: str, param: Tensor, amsgrad: bool) -> VariableState[Tensor]:
-    """`param` with its moments, new or refitted: wrappers write to the state directly, and models move."""
+    """Returns `param` with its moments, new or refitted: wrappers write to the state directly, and models move."""
     for key in keys(amsgrad):
         if state.get(key) is None:
             state[key] = _zeros_for(name, param)

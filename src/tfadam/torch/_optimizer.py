@@ -94,7 +94,7 @@ class Adam(torch.optim.Optimizer):
         self._note_new_state()
 
     def _note_new_state(self) -> None:
-        """After anything but a step has changed the groups, their clocks or the moments."""
+        """Brings the shown rates and the captured tensors up to date with the groups, their clocks and the moments."""
         self._schedules.show_next(self.param_groups)
         if self._is_capturable:
             _capturable.prepare(self.param_groups, self.state)
@@ -104,12 +104,15 @@ class Adam(torch.optim.Optimizer):
         self._had_state = any(self.state.values())
 
     def _notice_cleared_state(self) -> None:
-        """`optimizer.state.clear()` is the usual way to start afresh, but the clock is in the groups."""
+        """Resets the clock if the state has been cleared.
+
+        `optimizer.state.clear()` is the usual way to start afresh, but the clock is in the groups.
+        """
         if self._had_state and not any(self.state.values()):
             self.reset()
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add parameters. They start with zero moments on the clock of the others, as in TensorFlow."""
+        """Adds parameters. They start with zero moments on the clock of the others, as in TensorFlow."""
         if isinstance(param_group, dict):  # torch refuses anything else below
             settings = _groups.checked_settings(self.defaults | param_group)
             if self.param_groups and settings.global_clipnorm != self._first_settings().global_clipnorm:
@@ -135,7 +138,7 @@ class Adam(torch.optim.Optimizer):
     @compat.tells_schedulers_itself
     @compat.hooked_only_when_watched
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
-        """Take one step, and return what `closure` returns. All is checked before anything is written."""
+        """Takes one step, and returns what `closure` returns. All is checked before anything is written."""
         compat.tell_schedulers_of_step(self)
         loss = None
         if closure is not None:
@@ -173,7 +176,10 @@ class Adam(torch.optim.Optimizer):
         return self._schedules.with_functions(self.param_groups)
 
     def state_dict(self) -> StateDict:
-        """As torch's. The count and the powers are in the groups; `weights_only=True` opens it."""
+        """Returns the state as torch does.
+
+        The count and the powers are in the groups, and `weights_only=True` opens it.
+        """
         self._notice_cleared_state()
         saved = super().state_dict()
         groups = [
@@ -188,7 +194,7 @@ class Adam(torch.optim.Optimizer):
         return saved | sample | {"param_groups": list(map(_state_dict.stored_group, groups))}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load a copy of our own state dict, or of `torch.optim.Adam`'s. What `resume` froze is frozen again."""
+        """Loads a copy of our own state dict, or of `torch.optim.Adam`'s. What `resume` froze is frozen again."""
         moments: dict[Tensor, ParameterState] = {}
 
         def take_moments_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
@@ -216,7 +222,7 @@ class Adam(torch.optim.Optimizer):
             self._restart_guard.after_loading(state_dict, _clocks.stored(self.param_groups[0]).step)
 
     def export_state(self) -> AdamState:
-        """A copy of the state, by parameter name or else "0", "1", ... Shards are gathered."""
+        """Returns a copy of the state, by parameter name or else "0", "1", ... Shards are gathered."""
         self._notice_cleared_state()
         members = _groups.members_by_name(self.param_groups)
         slots = {
@@ -234,7 +240,7 @@ class Adam(torch.optim.Optimizer):
         return tensors.whole_array(moment).astype(spec.dtype, order="C")
 
     def import_state(self, state: AdamState) -> None:
-        """Continue from `state`, which must have the names and shapes of the parameters."""
+        """Continues from `state`, which must have the names and shapes of the parameters."""
         members = _groups.members_by_name(self.param_groups)
         specs = {name: _moments.spec(name, member.param) for name, member in members.items()}
         imported = _state.checked_moments(state, specs, self._has_amsgrad())
@@ -248,7 +254,7 @@ class Adam(torch.optim.Optimizer):
         continue_from(self, clock)
 
     def reset(self) -> None:
-        """Forget all earlier steps. The weights and settings stay as they are."""
+        """Forgets all earlier steps. The weights and settings stay as they are."""
         self.state.clear()
         for group in self.param_groups:
             _clocks.store(group, _clocks.FRESH)
@@ -303,7 +309,7 @@ AdamW.__module__ = "tfadam.torch"  # the name in pickles
 
 
 def continue_from(optimizer: Adam, clock: Clock) -> None:
-    """For those who have just filled `optimizer.state`."""
+    """Sets the clock of an optimizer whose moments have just been filled in."""
     _clocks.set_all(optimizer.param_groups, clock)
     optimizer._note_new_state()
 
@@ -324,6 +330,6 @@ def our_optimizer(optimizer: torch.optim.Optimizer) -> Adam:
 
 
 def groups_as_given(optimizer: Adam) -> list[Group]:
-    """Up to date, and with each schedule in the place of its `lr`."""
+    """Returns the groups up to date, and with each schedule in the place of its `lr`."""
     optimizer._notice_cleared_state()
     return optimizer._groups_as_given()

@@ -29,7 +29,10 @@ class _Scheduled:
             self.group["lr"] = self.shown
 
     def is_in_charge(self) -> bool:
-        """Wrappers copy groups to and fro, and so may write the schedule's own number."""
+        """Returns whether nothing else has set the rate.
+
+        Wrappers copy groups to and fro, and so may write the schedule's own number.
+        """
         lr = self.group["lr"]
         return lr is self.shown or bool(lr == self.shown or lr == self.rate())
 
@@ -45,11 +48,11 @@ class Schedules:
         return scheduled.schedule if scheduled and scheduled.is_in_charge() else None
 
     def with_functions(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups as the user gave them. Those with a schedule are copies."""
+        """Returns the groups as the user gave them. Those with a schedule are copies."""
         return [group | {"lr": schedule} if (schedule := self.of(group)) else group for group in groups]
 
     def show_next(self, groups: Sequence[Group]) -> None:
-        """After a function was put in a group, or its clock has moved."""
+        """Puts the next step's rate in each group that has a schedule."""
         for group in groups:
             if callable(group["lr"]):
                 self._by_group[id(group)] = _Scheduled(group, schedule=group["lr"], shown=0.0)

@@ -42,7 +42,7 @@ def _first_numbers(param: Tensor) -> list[float]:
 
 
 def _sample_of(groups: Sequence[Group]) -> Sample:
-    """The last parameters are taken, since every step reaches them."""
+    """Returns the sample of an optimizer's weights. The last parameters are taken, since every step reaches them."""
     named = [
         pair for group in groups for pair in zip(group.get("param_names", ()), group["params"]) if pair[1].requires_grad
     ]
@@ -51,7 +51,7 @@ def _sample_of(groups: Sequence[Group]) -> Sample:
 
 @dataclass
 class Guard:
-    """It belongs to an optimizer that `resume` made."""
+    """The check on a restart that an optimizer from `resume` carries."""
 
     overwritten: Sample  # what the model held before
     resumed: Sample
@@ -78,7 +78,7 @@ class Guard:
         self.awaits_weights = bool(self.resumed) and (theirs != self.resumed if theirs else step != self.resumed_step)
 
     def before_the_next_step(self, groups: Sequence[Group]) -> None:
-        """The weights may well be loaded after the state dict."""
+        """Raises if the model still has the file's weights. The weights may well be loaded after the state dict."""
         if _sample_of(groups) == self.resumed:
             raise ValueError(
                 f"the optimizer has loaded the state of another step, but the model still has the weights that resume "

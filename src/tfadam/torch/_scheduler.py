@@ -12,7 +12,7 @@ from tfadam.torch._optimizer import our_optimizer
 
 
 class _OwnRate(compat.SchedulerWithoutState):
-    """It only reports. The optimizer applies its own rate or schedule, and keeps the count in its own state dict."""
+    """A scheduler that only reports. The optimizer applies its own rate or schedule, and keeps the count."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         # torch's constructor would claim the rate, and take a step.
@@ -37,11 +37,11 @@ class _OwnRate(compat.SchedulerWithoutState):
         return {"last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The optimizer's state dict brings the count."""
+        """Does nothing, since the optimizer's state dict brings the count."""
 
 
 def scheduler(optimizer: torch.optim.Optimizer) -> LRScheduler:
-    """Return a scheduler that stands at the optimizer's step, and follows its own schedule or rate.
+    """Returns a scheduler that stands at the optimizer's step, and follows its own schedule or rate.
 
     Give it to Trainer or Lightning with what `resume` returns. Trainer's own would start the warm-up again.
     """

@@ -21,7 +21,10 @@ _SCHEDULABLE_KEYS = ("lr", "weight_decay")
 
 
 def stored_group(group: Group) -> Group:
-    """A checkpoint's schedule is data. Any other is code, so None stands in its place."""
+    """Returns the group as plain data.
+
+    A checkpoint's schedule is data. Any other is code, so None stands in its place.
+    """
     stored = {key: _storable(_schedules.to_data(value)) for key, value in group.items()}
     stored |= _clocks.stored(group)._asdict()
     if group.get("capturable") and isinstance(group["lr"], Tensor):

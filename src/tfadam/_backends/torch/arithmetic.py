@@ -46,7 +46,10 @@ class TensorList:
 
 
 def _sqrt(tensor: Tensor) -> Tensor:
-    """torch's CPU root is often one ULP off. NumPy's, like CUDA's, is correctly rounded."""
+    """Returns the correctly rounded root.
+
+    torch's CPU root is often one ULP off. NumPy's, like CUDA's, is correctly rounded.
+    """
     if not tensor.is_cpu:
         return tensor.sqrt()
     if tensors.is_plain_memory(tensor):
@@ -69,7 +72,7 @@ LIST_OPS = Ops(
 
 @contextlib.contextmanager
 def flushing_subnormals(device: torch.device) -> Iterator[None]:
-    """On the CPU, flush as TensorFlow does. The mode belongs to one thread, so only this one computes."""
+    """Flushes subnormals on the CPU, as TensorFlow does. The mode belongs to one thread, so only this one computes."""
     if device.type != "cpu":
         yield
         return
@@ -85,7 +88,7 @@ def flushing_subnormals(device: torch.device) -> Iterator[None]:
 
 
 def coefficients(settings: Settings, clock: Clock, moment: Tensor, sparse: bool = False) -> Coefficients:
-    """Host scalars in the dtype of `moment`; but what derives from a tensor is computed on the device, with no wait."""
+    """Returns the scalars in the dtype of `moment`. What derives from a tensor is computed on the device."""
     host_math = _coefficients.host_math(tensors.DTYPE_NAMES[moment.dtype])
     if not any(isinstance(value, Tensor) for value in (settings.learning_rate, settings.weight_decay, *clock)):
         return _coefficients.coefficients(settings, host_math, clock, sparse)
@@ -105,7 +108,7 @@ def coefficients(settings: Settings, clock: Clock, moment: Tensor, sparse: bool 
 
 
 def on_host(value: Number) -> Number:
-    """A tensor as the NumPy scalar that the settings take. Anything else stays as it is."""
+    """Returns a tensor as the NumPy scalar that the settings take. Anything else stays as it is."""
     if not isinstance(value, Tensor):
         return value
     return np.asarray(value.tolist(), np.float64 if value.dtype == torch.float64 else np.float32)[()]

@@ -52,7 +52,10 @@ def fused_adam_without_correction(
     epsilon: float,
     maximize: bool,
 ) -> None:
-    """torch's own kernel. After infinitely many steps its bias corrections are 1, which leaves TensorFlow's rule."""
+    """Calls torch's own kernel.
+
+    After infinitely many steps its bias corrections are 1, which leaves TensorFlow's rule.
+    """
     infinity = torch.full((), math.inf, dtype=torch.float32, device=gradients[0].device)
     torch._fused_adam_(
         [state.w for state in states],
@@ -72,7 +75,7 @@ def fused_adam_without_correction(
 
 
 def sparse_values(gradient: Tensor) -> Tensor:
-    """Without coalescing, which would add duplicates in another order than TensorFlow's."""
+    """Returns the slices without coalescing them, which would add duplicates in another order than TensorFlow's."""
     return gradient._values()
 
 
@@ -81,12 +84,12 @@ def sparse_indices(gradient: Tensor) -> Tensor:
 
 
 def is_symbolic_zero(tensor: Tensor) -> bool:
-    """Autograd's ZeroTensor, the gradient of such functions as `torch.sgn`, has no memory at all."""
+    """Returns whether it is autograd's ZeroTensor, such as the gradient of `torch.sgn`, which has no memory."""
     return tensor._is_zerotensor()
 
 
 def has_own_storage(tensor: Tensor) -> bool:
-    """False for the wrappers of `torch.func` and of functionalization, and on lazy devices."""
+    """Returns False for the wrappers of `torch.func` and of functionalization, and on lazy devices."""
     return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
 
 
@@ -136,7 +139,10 @@ def version(tensor: Tensor) -> int:
 
 
 def tells_schedulers_itself(step: _Step) -> _Step:
-    """A scheduler wraps `step` to learn that it has run, and torch.compile cannot trace that wrapper."""
+    """Keeps schedulers from wrapping `step`.
+
+    A scheduler wraps `step` to learn that it has run, and torch.compile cannot trace that wrapper.
+    """
     vars(step)["_wrapped_by_lr_sched"] = True
     return step
 
@@ -154,7 +160,10 @@ class SchedulerWithoutState(LRScheduler):
 
 
 def is_checkpoint_probe() -> bool:
-    """Distributed checkpointing takes a dummy step, to see the shape of an optimizer's state."""
+    """Returns whether this step is only a probe.
+
+    Distributed checkpointing takes a dummy step, to see the shape of an optimizer's state.
+    """
     return _is_called_from("_init_optim_state")
 
 
@@ -163,7 +172,10 @@ def is_built_by_zero_redundancy_optimizer() -> bool:
 
 
 def _is_called_from(function: str) -> bool:
-    """torch's distributed wrappers tell an optimizer nothing about themselves."""
+    """Returns whether a function of this name is on the stack.
+
+    torch's distributed wrappers tell an optimizer nothing about themselves.
+    """
     return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
 
 
@@ -172,7 +184,10 @@ _FIRST_PROCESS = os.getpid()
 
 
 class _TorchThreads(ThreadPool):
-    """torch's OpenMP threads spin between operations. A second pool would have to fight them for the CPUs."""
+    """torch's own threads, as a pool for our kernel.
+
+    torch's OpenMP threads spin between operations. A second pool would have to fight them for the CPUs.
+    """
 
     elements_per_thread = 1 << 15 if _run_on_openmp_threads else ThreadPool.elements_per_thread
 

@@ -122,7 +122,10 @@ class _BatchKey(NamedTuple):
 
 @torch.no_grad()
 def sort(states: Sequence[VariableState[Tensor]], gradients: Sequence[Tensor], path: Path) -> list[Task]:
-    """Tasks to apply in their order. Weights that share memory are updated in turn, each by a task of its own."""
+    """Returns tasks to apply in their order.
+
+    Weights that share memory are updated in turn, each by a task of its own.
+    """
     weights = _WeightMemory([state.w for state in states])
     variables = [_variable(state, gradient, weights) for state, gradient in zip(states, gradients)]
     batches: dict[_BatchKey, list[int]] = {}
@@ -222,7 +225,7 @@ def _may_use_fused_adam(device: torch.device) -> bool:
 
 
 def _may_use_triton(device: torch.device) -> bool:
-    """False only while the trial is postponed. The user asked for this kernel, so its failure is an error."""
+    """Returns False only while the trial is postponed. The user asked for this kernel, so its failure is an error."""
     if trial.is_postponed(_triton_kernel(), device):
         return False
     if fault := trial.fault_of(_triton_kernel(), device):

@@ -55,7 +55,10 @@ class FusedBatch(NamedTuple):
             _decay(weights, scalars)
 
     def _apply_to_widened_copies(self, options: Options, scalars: Coefficients, scale: Number) -> None:
-        """The kernel takes one dtype, and 16-bit weights have float32 moments."""
+        """Steps on float32 copies of the weights.
+
+        The kernel takes one dtype, and 16-bit weights have float32 moments.
+        """
         for batch in pieces.batches(self.states, self.gradients, _TEMPORARY_BYTES // (_temporaries(options) + 2)):
             _step_widened(batch, options, scalars, scale)
 
@@ -74,7 +77,7 @@ def _can_express(options: Options, scalars: Coefficients) -> bool:
 
 
 def _temporaries(options: Options) -> int:
-    """How many copies of a gradient clipping holds at once."""
+    """Returns how many copies of a gradient clipping holds at once."""
     return 2 if options.clips_by_value else 1
 
 
@@ -93,7 +96,7 @@ def _step(
 
 
 def _decay(weights: list[Tensor], scalars: Coefficients) -> None:
-    """Not by the factor 1 - share, as the kernel would: in float32, that loses most of a small share's digits."""
+    """Subtracts a share of the weights. The kernel's own factor, 1 - share, loses a small share's digits in float32."""
     share = scalars.weight_decay * scalars.decay_scale
     if isinstance(share, Tensor):
         compat.foreach_addcmul_(weights, weights, [share] * len(weights), value=-1)

@@ -12,7 +12,7 @@ from tfadam._backends.torch.dispatch import GroupStep
 
 
 def scales(groups: Sequence[GroupStep]) -> list[Tensor | None]:
-    """For each group: a vector with a factor for each gradient, one factor for all, or None."""
+    """Returns, for each group, a vector with a factor for each gradient, one factor for all, or None."""
     if not any(group.settings.clips_by_norm for group in groups):
         return [None] * len(groups)
     limits = {group.settings.global_clipnorm for group in groups}
@@ -38,7 +38,7 @@ def scales(groups: Sequence[GroupStep]) -> list[Tensor | None]:
 
 @torch.no_grad()
 def _sums_of_squares(group: GroupStep) -> Tensor:
-    """One for each whole gradient, over all of its shards."""
+    """Returns the sum of squares of each whole gradient, over all of its shards."""
     by_task = _on_one_device([task.sums_of_squares(group.settings) for task in group.tasks])
     if len(by_task) == 1:
         sums = by_task[0]
@@ -67,6 +67,6 @@ def _add_other_shards(sums: Tensor, gradients: Sequence[Tensor]) -> None:
 
 
 def _on_one_device(parts: list[Tensor]) -> list[Tensor]:
-    """On an accelerator if any part is, so that it need not wait."""
+    """Moves the parts to one device: an accelerator if any part is on one, so that it need not wait."""
     home = next((part for part in parts if not part.is_cpu), parts[0])
     return [part.to(home) for part in parts]

@@ -36,7 +36,10 @@ class DenseBatch(NamedTuple):
 
 
 def clipped(options: Options, scalars: Coefficients, batch: Sequence[pieces.Piece], scale: Number) -> TensorList:
-    """The gradients in the dtype of the moments. `scale` is one number, or a vector with one for each variable."""
+    """Returns the gradients in the dtype of the moments.
+
+    `scale` is one number, or a vector with one for each variable.
+    """
     moment = batch[0].state.m
     if isinstance(scale, Tensor):
         scale = scale.to(moment)
@@ -74,7 +77,10 @@ class SparseSlices(NamedTuple):
             _sparse.update_table(table, settings)
 
     def _row_totals(self, slices: Tensor) -> Tensor:
-        """For each slice, the sum of all in its row. Duplicates write equal results; dropping them needs a sync."""
+        """Returns, for each slice, the sum of all in its row.
+
+        Duplicates write equal results; dropping them needs a sync.
+        """
         rows = self.indices[0]
         for size, index in zip(self.state.m.shape[1:], self.indices[1:]):
             rows = rows * size + index
@@ -105,7 +111,7 @@ class _TensorRows(NamedTuple):
 
 
 def sums_of_squares(gradients: list[Tensor], settings: Settings) -> Tensor:
-    """One for each gradient, after clipvalue."""
+    """Returns the sum of squares of each gradient, after clipvalue."""
     first = gradients[0]
     if not first.is_cpu and settings.clipvalue is None:
         # In float32, since a float64 norm would copy each gradient.

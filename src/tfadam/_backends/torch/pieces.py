@@ -21,7 +21,7 @@ class Piece(NamedTuple):
 def batches(
     states: Sequence[VariableState[Tensor]], gradients: Sequence[Tensor], most_bytes: int
 ) -> Iterator[list[Piece]]:
-    """In each batch, one temporary for every piece takes at most `most_bytes` together."""
+    """Yields lists of pieces. One temporary for every piece of a list takes at most `most_bytes` together."""
     most_elements = most_bytes // states[0].m.element_size()
     batch: list[Piece] = []
     elements = 0

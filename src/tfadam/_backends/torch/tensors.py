@@ -25,14 +25,17 @@ def is_distributed(tensor: Tensor) -> TypeGuard["DTensor"]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This process's part of `tensor`, sharing its memory, with complex numbers as pairs of reals."""
+    """Returns this process's part of `tensor`, sharing its memory, with complex numbers as pairs of reals."""
     if is_distributed(tensor):
         tensor = tensor.to_local()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def resolved(tensor: Tensor) -> Tensor:
-    """torch can note that a tensor is negated, conjugated or zero, and not write the numbers. This writes them."""
+    """Returns the tensor with its numbers written out.
+
+    torch can merely note that one is negated, conjugated or zero.
+    """
     if compat.is_symbolic_zero(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg()
@@ -71,7 +74,10 @@ def has_real_address(tensor: Tensor) -> bool:
 
 
 def has_lost_its_memory(tensor: Tensor) -> bool:
-    """Offloading and sharding wrappers free a tensor's storage and leave its shape."""
+    """Returns whether the storage is too small for the tensor.
+
+    Offloading and sharding wrappers free a tensor's storage and leave its shape.
+    """
     if not tensor.numel() or not is_plain_memory(tensor):
         return False
     start, end = span(tensor)
@@ -116,7 +122,7 @@ def whole_array(tensor: Tensor) -> Array:
 
 
 def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
-    """`tensor`, sharded as `param` is. If it is whole, every process must hold the same values."""
+    """Returns `tensor`, sharded as `param` is. If it is whole, every process must hold the same values."""
     if not is_distributed(param):
         return whole(tensor)
     from torch.distributed.tensor import DTensor, Replicate

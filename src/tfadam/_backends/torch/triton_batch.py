@@ -121,7 +121,10 @@ _uploads_under_way: deque[_Upload] = deque()
 
 
 def _upload(array: Array, device: torch.device) -> Tensor:
-    """Through pinned memory, so that the host does not wait. That memory must outlive the copy."""
+    """Copies an array to the device through pinned memory, so that the host does not wait.
+
+    That must outlive the copy.
+    """
     if device.type != "cuda":  # Triton's interpreter
         return torch.from_numpy(array.copy())
     while _uploads_under_way and _uploads_under_way[0].finished.query():

@@ -69,7 +69,10 @@ _AFTER_STEP = tl.constexpr(Decay.AFTER_STEP)
 
 @triton.jit
 def _flush(x, quadrupled):
-    """`quadrupled` is 4x rounded at full precision, which is what decides at the very threshold."""
+    """Returns zero for a subnormal.
+
+    `quadrupled` is 4x rounded at full precision, which is what decides at the very threshold.
+    """
     four_smallest_normals: tl.constexpr = 2.0**-1020 if x.dtype == tl.float64 else 2.0**-124
     return tl.where(tl.abs(quadrupled) < tl.full((), four_smallest_normals, x.dtype), x * 0, x)
 
@@ -191,7 +194,7 @@ def _update_block(row, scalars, scale, offsets, mask, W_TYPE: tl.constexpr, G_TY
 
 @triton.jit(do_not_specialize=["row_count"])
 def kernel(table, row_count, scalars, scales, W_TYPE: tl.constexpr, G_TYPE: tl.constexpr, FIXED: tl.constexpr):
-    """Each program updates one block of one variable. `scales` has a factor for each variable's gradient."""
+    """Updates one block of one variable in each program. `scales` has a factor for each variable's gradient."""
     block = tl.program_id(0)
     variable = 0
     depth: tl.constexpr = FIXED.search_depth

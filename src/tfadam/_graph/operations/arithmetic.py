@@ -62,7 +62,7 @@ def identity(x: Array) -> Array:
 
 @operation
 def dropout(x: Array, rate: float | None = None) -> Array:
-    """As in inference. The rate is kept to be compared as a setting."""
+    """Changes nothing, as in inference. The rate is kept to be compared as a setting."""
     return x
 
 
@@ -78,7 +78,7 @@ def rescale(x: Array, scale: npt.ArrayLike = 1.0, offset: npt.ArrayLike = 0.0) -
 
 @operation
 def select(condition: Array, if_true: Array, if_false: Array) -> Array:
-    """TensorFlow 1's `where`, whose condition may be a vector over the first axis."""
+    """Computes TensorFlow 1's `where`, whose condition may be a vector over the first axis."""
     return np.where(condition.reshape(condition.shape + (1,) * (if_true.ndim - condition.ndim)), if_true, if_false)
 
 
@@ -122,7 +122,7 @@ def sigmoid(x: Array) -> Array:
 
 @operation
 def hard_sigmoid(x: Array, slope: float) -> Array:
-    """The slope is 0.2 in Keras 2, and 1 / 6 in Keras 3 and torch."""
+    """Computes a clipped line. The slope is 0.2 in Keras 2, and 1 / 6 in Keras 3 and torch."""
     return (x * slope + 0.5).clip(0, 1)
 
 
@@ -153,7 +153,7 @@ def mish(x: Array) -> Array:
 
 @operation
 def erf(x: Array) -> Array:
-    """Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
+    """Computes the error function by formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
     t = 1 / (1 + 0.3275911 * np.abs(x, dtype=np.float64))
     series = np.polyval([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0], t)
     return np.sign(x) * (1 - series * np.exp(-np.square(x, dtype=np.float64)))

@@ -34,7 +34,7 @@ def einsum(a: Array, kernel: Array, equation: str, bias: Array | None = None) ->
 
 @operation
 def dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
-    """Keras's `Dot`, of two vectors or of two matrices for each sample."""
+    """Computes Keras's `Dot`, of two vectors or of two matrices for each sample."""
     a, b = np.moveaxis(a, axes[0], -1), np.moveaxis(b, axes[1], 1)
     if a.ndim == b.ndim == 2:
         return (a * b).sum(axis=1, keepdims=True)
@@ -74,7 +74,7 @@ def batch_norm(
 
 @operation
 def norm_of_this_batch(x: Array, epsilon: float, gamma: Array, beta: Array) -> Array:
-    """A batch norm as in training, which is how Keras 2 computes a layer norm in a graph."""
+    """Computes a batch norm as in training, which is how Keras 2 computes a layer norm in a graph."""
     return layer_norm(x, epsilon, axis=tuple(range(x.ndim - 1))) * gamma + beta
 
 
@@ -131,7 +131,7 @@ def attention(
     is_causal: bool = False,
     dropout: float = 0.0,
 ) -> Array:
-    """Of (batch, time, heads, width), scaled by `key_dim`; or, without that, of (batch, time, width) and unscaled."""
+    """Attends over (batch, time, heads, width), scaled by `key_dim`; or, without that, over (batch, time, width)."""
     has_heads = key_dim is not None
     query, key, value = (each.swapaxes(1, 2) if has_heads else each[:, None] for each in (query, key, value))
     if query.ndim != 4:

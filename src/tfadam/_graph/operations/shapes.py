@@ -17,7 +17,7 @@ def _integers(value: npt.ArrayLike) -> list[int]:
 
 @operation
 def item(values: tuple[Array, ...], number: int) -> Array:
-    """One output of an operation that has several."""
+    """Returns one output of an operation that has several."""
     return values[number]
 
 
@@ -176,7 +176,10 @@ def space_to_depth(x: Array, block_size: int) -> Array:
 
 @operation
 def space_to_batch(x: Array, blocks: Array, paddings: Array) -> Array:
-    """With `batch_to_space`, how TensorFlow 1 dilates a convolution."""
+    """Moves blocks of an image into the batch.
+
+    With `batch_to_space`, this is how TensorFlow 1 dilates a convolution.
+    """
     rank = len(blocks)
     x = pad(x, [(0, 0), *paddings, *[(0, 0)] * (x.ndim - rank - 1)])
     coarse, rest = x.shape[1 : rank + 1] // blocks, x.shape[rank + 1 :]

@@ -78,7 +78,7 @@ def convolution(
     dilation_rate: Sequence[int],
     bias: Array | None = None,
 ) -> Array:
-    """The number of groups follows from the kernel's shape."""
+    """Convolves in any number of dimensions. The number of groups follows from the kernel's shape."""
     *window, group_width, filters = kernel.shape
     groups = x.shape[-1] // group_width
     checked([*x.shape[:-1], filters // math.prod(strides) + 1])
@@ -118,7 +118,7 @@ def transposed_convolution(
     output_shape: Array | None = None,
     output_padding: Sequence[int] | None = None,
 ) -> Array:
-    """The gradient of the convolution that leads from the output's shape to the input's."""
+    """Computes the gradient of the convolution that leads from the output's shape to the input's."""
     *window, filters, _ = kernel.shape
     counts = x.shape[1:-1]
     spans = np.array(spans_of(window, dilation_rate))
@@ -146,7 +146,7 @@ def max_pool(x: Array, window: Sequence[int], strides: Sequence[int], padding: P
 
 @operation
 def average_pool(x: Array, window: Sequence[int], strides: Sequence[int], padding: Padding) -> Array:
-    """The padding does not count towards an average."""
+    """Averages each window. The padding does not count."""
 
     def sums(values: Array) -> Array:
         return functools.reduce(
@@ -165,7 +165,7 @@ def resize(
     align_corners: bool = False,
     half_pixel_centers: bool = False,
 ) -> Array:
-    """To a size or by factors, with the method "nearest" or "bilinear"."""
+    """Resizes to a size or by factors, with the method "nearest" or "bilinear"."""
     new_sizes = np.multiply(x.shape[1:-1], factors) if factors else np.ravel(size)
     checked([len(x), *new_sizes, x.shape[-1]])
     for axis, (old, new) in enumerate(zip(x.shape[1:-1], new_sizes, strict=True), start=1):

@@ -15,7 +15,7 @@ class Alignment(NamedTuple):
 
 
 def usual_axes(rank: int) -> list[Axes]:
-    """As it is; the channels from first to last, and back; and the time before the batch."""
+    """Returns the usual orders: as it is, the channels from first to last and back, and the time before the batch."""
     if rank < 2:
         return [tuple(range(rank))]
     first, second, *others = range(rank)

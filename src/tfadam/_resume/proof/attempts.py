@@ -55,7 +55,7 @@ class Attempt(NamedTuple):
 
 
 class Searcher:
-    """It holds what all attempts at one question share."""
+    """What all attempts at one question share."""
 
     def __init__(self, question: Question) -> None:
         self.question = question

@@ -76,7 +76,10 @@ def _differences(walk: Walk, outcome: SearchResult, of_others: KeySet) -> Iterat
 
 
 def _differences_when_padded(walk: Walk, outcome: SearchResult, inputs: Sequence[Array]) -> Iterator[str]:
-    """Only the outputs count, and those only where there is no padding: a loss leaves the others out."""
+    """Yields the differences on padded sequences.
+
+    Only the outputs count, and those only where there is no padding: a loss leaves the others out.
+    """
     values: Values = {}
     for stage in _stages(walk, outcome, compares=False):
         values = stage.values

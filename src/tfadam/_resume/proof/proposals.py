@@ -194,7 +194,10 @@ class Proposer:
             yield Layer(home.name, layer.kind, shapes, parts, traits=traits)
 
     def _with_features_reordered(self, source: Layer) -> Iterator[Layer]:
-        """The model may flatten, unflatten or shuffle with the channels at the other end."""
+        """Yields the layer with its features in other orders.
+
+        The model may flatten, unflatten or shuffle with the channels at the other end.
+        """
         leading = source.shapes[_leading_role(source)]
         counts = self._side.channel_counts
         of_inputs = [None, *(counts.get(leading[-2], ()) if len(leading) > 1 else ())]
@@ -232,7 +235,10 @@ class Proposer:
         return Proposal(made, self._stored.set_of(link.key for link in made.links), is_customary)
 
     def _joined(self, layer: Layer, taken: KeySet) -> Iterator[Proposal]:
-        """One dense layer may hold several stored ones side by side, or a cell's two kernels one above the other."""
+        """Yields proposals that join stored tensors.
+
+        One dense layer may hold several stored ones side by side, or a cell's two kernels one above the other.
+        """
         if layer.kind is not Kind.DENSE or layer.parts["kernel"][0].where:
             return
         rows, width = layer.shapes["kernel"]
@@ -267,7 +273,10 @@ class Proposer:
                     )
 
     def _side_by_side(self, layer: Layer, keys: Mapping[str, Sequence[str]], axis: int) -> Proposal:
-        """`axis` is that of Keras's form along which the tensors are joined."""
+        """Returns the proposal that joins these tensors.
+
+        `axis` is that of Keras's form along which the tensors are joined.
+        """
         made = Links()
         for role, own in keys.items():
             (part,) = (layer.plain_parts or layer.parts)[role]

@@ -33,7 +33,10 @@ def best_of(searcher: Searcher, agreeing: Sequence[Attempt]) -> tuple[Attempt, l
 
 
 def _standing(searcher: Searcher, attempt: Attempt) -> tuple[int, int]:
-    """Numbers being equal, a trained network goes before its copy, and names that correspond go before others."""
+    """Ranks an attempt.
+
+    Numbers being equal, a trained network goes before its copy, and names that correspond go before others.
+    """
     stored, pairing = searcher.stored, attempt.pairing
     trained = union(pairing.values()) & stored.set_of(searcher.question.preferred)
     named = [
@@ -81,7 +84,10 @@ def _is_unflattened(output: Value, side: ModelSide) -> bool:
 
 
 def _with_other_endings(searcher: Searcher, best: Attempt) -> Iterator[Rules]:
-    """An output may be another stored one, if tensors of the same sizes lead to that."""
+    """Yields rules that lead to other stored outputs.
+
+    An output may be another stored one, if tensors of the same sizes lead to that.
+    """
     stored = searcher.stored
 
     def sizes(keys: KeySet) -> list[int]:

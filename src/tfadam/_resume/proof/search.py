@@ -206,7 +206,10 @@ class Search:
             self._note(state, diagnosis.of_missing_weights(self._walk, turn.layer, proposal, taken))
 
     def _may_agree_later(self, layer: Layer) -> bool:
-        """A part of a cell or of a hand-written layer may have no counterpart until the other parts are there."""
+        """Returns whether a layer can be judged only later.
+
+        A part of a cell or of a hand-written layer may have no counterpart until the other parts are there.
+        """
         if layer.kind is Kind.TENSOR or "recurrent_kernel" in layer.shapes:  # an unrolled cell gives no sequence
             return True
         return len(self._walk.side.users[layer]) > len(layer.tensor_names())
@@ -251,7 +254,10 @@ class Search:
             )
 
     def _is_furthest(self, state: _Reached, has_a_gap: bool = False) -> bool:
-        """Of two failures after as many layers, one with a gap tells more: the other may come of a wrong turn."""
+        """Returns whether a failure here is the one to report.
+
+        Of two failures after as many layers, one with a gap tells more: the other may come of a wrong turn.
+        """
         return self._furthest is None or (state.judged.bit_count(), has_a_gap) > (
             self._furthest.progress,
             self._has_a_gap,

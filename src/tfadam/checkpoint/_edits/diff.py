@@ -49,7 +49,7 @@ def difference(a: Mapping[str, StoredTensor], b: Mapping[str, StoredTensor], pro
 
 
 def _gap(a: StoredTensor, b: StoredTensor) -> Gap | None:
-    """None if they are identical. Any NaN equals any other, and -0 is not 0."""
+    """Returns how two tensors differ, or None if they are identical. Any NaN equals any other, and -0 is not 0."""
     if a.shape != b.shape:
         return Gap(mismatch=f"shape {list(a.shape)} against {list(b.shape)}")
     other_dtype = f"dtype {a.dtype} against {b.dtype}" if a.dtype != b.dtype else None

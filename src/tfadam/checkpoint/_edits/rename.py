@@ -17,7 +17,7 @@ from tfadam.checkpoint._read import Contents
 
 
 def new_keys(contents: Contents, pattern: str, replacement: str) -> dict[str, str]:
-    """Only the keys that change."""
+    """Returns only the keys that change."""
     inventory = contents.inventory
     variables = [key for key in contents.weights if key not in inventory.variable_of]
     try:
@@ -40,7 +40,7 @@ def new_keys(contents: Contents, pattern: str, replacement: str) -> dict[str, st
 
 
 def _substitute(pattern: str, replacement: str, key: str) -> str:
-    """The ending of an object-based key belongs to the format."""
+    """Returns the key after the replacement. The ending of an object-based key belongs to the format."""
     name = key.removesuffix(VARIABLE_SUFFIX)
     if "ATTRIBUTES" in pattern:  # unless the caller is after it
         return re.sub(pattern, replacement, key)
@@ -54,7 +54,10 @@ def _renamed_slot(key: str, variable: str, new_variable: str) -> str:
 
 
 def _renamed_powers(inventory: Inventory, changes: dict[str, str]) -> dict[str, str]:
-    """Powers move only with a scope that held both the optimizer and all of its variables."""
+    """Returns the new keys of powers.
+
+    Powers move only with a scope that held both the optimizer and all of its variables.
+    """
     moved: dict[str, str] = {}
     for adam in inventory.optimizers:
         scope_changes = set()

@@ -39,12 +39,12 @@ def is_index(path: Path) -> bool:
 
 
 def _beside(index: Path, suffix: str) -> Path:
-    """Another file of the bundle. A prefix that ends in a slash leaves nothing before the suffix."""
+    """Returns another file of the bundle. A prefix that ends in a slash leaves nothing before the suffix."""
     return index.with_name(index.name.removesuffix(".index") + suffix)
 
 
 def files(index: Path) -> list[Path]:
-    """Those that exist, with the index last."""
+    """Returns the bundle's files that exist, with the index last."""
     pattern = glob.escape(index.name.removesuffix(".index")) + ".data-?????-of-?????"
     return [path for path in (*sorted(index.parent.glob(pattern)), index) if path.exists()]
 
@@ -88,7 +88,7 @@ def read(index: Path) -> Source:
 
 
 def _shards(index: Path, count: int, entries: list[Message]) -> dict[int, Path]:
-    """The data files, checked against every size and offset before anything is read."""
+    """Returns the data files, checked against every size and offset before anything is read."""
     by_shard = defaultdict(list)
     for entry in entries:
         by_shard[entry.shard].append(entry)
@@ -180,7 +180,7 @@ def _read_strings(path: Path, name: str, entry: Message, data: Stream) -> Array:
 
 
 def _encode_strings(strings: list[bytes]) -> tuple[bytes, int]:
-    """The bytes and the masked checksum, which takes each length as 32 bits and not as it is stored."""
+    """Returns the bytes and the masked checksum, which takes each length as 32 bits and not as it is stored."""
     lengths = [len(string) for string in strings]
     lengths_crc = crc32c(struct.pack(f"<{len(lengths)}I", *lengths))
     body = struct.pack("<I", sorted_table.masked(lengths_crc)) + b"".join(strings)
@@ -226,7 +226,7 @@ def _new_record(key: bytes, stored: StoredTensor) -> Record:
 
 
 def _append(data: Appender, record: Record) -> bytes:
-    """Write the record's data, and return its entry for the index."""
+    """Writes the record's data, and returns its entry for the index."""
     entry = copy.copy(record.entry)
     if record.data:
         entry.shard = 0

@@ -43,7 +43,10 @@ class NodeDef:
 
     @functools.cached_property
     def attributes(self) -> dict[str, object]:
-        """As Python values. A shape is a tuple, or None if its rank is unknown; a dtype is NumPy's name."""
+        """Its attributes as Python values.
+
+        A shape is a tuple, or None if its rank is unknown; a dtype is NumPy's name.
+        """
         return {protos.text(each.name): self._plain(each.value) for each in self._proto.attributes}
 
     def _plain(self, value: Message) -> object:
@@ -60,7 +63,10 @@ class NodeDef:
         return next((getattr(value, field) for field in ("integer", "real", "flag") if value.HasField(field)), None)
 
     def _array(self, tensor: Message) -> Array | None:
-        """A tensor that is all one number stores it once, and becomes a view that takes no memory."""
+        """Returns a constant as an array, if it is numeric.
+
+        A tensor that is all one number stores it once, and becomes a view that takes no memory.
+        """
         dtype = protos.DTYPES.get(tensor.dtype)
         shape = protos.shape(tensor.shape, self._path)
         if dtype in (None, "string") or math.prod(shape) >= 2**48:

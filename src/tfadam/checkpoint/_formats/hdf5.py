@@ -27,10 +27,10 @@ _RAISED_BY_H5PY = (OSError, KeyError, ValueError, TypeError, RuntimeError, Overf
 
 
 class File:
-    """Opened only while it is read, so that Keras can still overwrite it."""
+    """An HDF5 file. It is open only while it is read, so that Keras can still overwrite it."""
 
     def __init__(self, path: Path, unpacked: IO[bytes] | None = None) -> None:
-        """If `path` is an archive, `unpacked` holds the member."""
+        """Opens nothing yet. If `path` is an archive, `unpacked` holds the member."""
         self.path = path
         self._unpacked = unpacked
         if unpacked:
@@ -58,7 +58,7 @@ def listing(file: File) -> Listing:
         links: dict[str, object] = {}
 
         def add_link(key: str, link: object) -> str | None:
-            """A result ends the visit."""
+            """Notes a link, and returns its key if it is too deep, which ends the visit."""
             links[key] = link
             return key if str(key).count("/") >= DEEPEST_GROUP else None
 
@@ -121,7 +121,7 @@ def _stream(file: File, key: str) -> Iterator[Array]:
 
 
 def write_copy(path: Path, originals: Sequence[File], draft: Draft, progress: Progress) -> None:
-    """One file with the groups of the originals, which may be shards, and the draft's tensors."""
+    """Writes one file with the groups of the originals, which may be shards, and the draft's tensors."""
     import h5py
 
     assert draft.source is not None

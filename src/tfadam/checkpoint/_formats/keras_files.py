@@ -31,7 +31,7 @@ _RAISED_BY_ZIPFILE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyErro
 
 
 def shard_map_of(path: Path) -> Path | None:
-    """The `.weights.json` beside a shard."""
+    """Returns the `.weights.json` beside a shard."""
     shard = _SHARD.fullmatch(path.name)
     shard_map = path.with_name(f"{shard['base']}.weights.json") if shard else None
     return shard_map if shard_map and shard_map.is_file() else None
@@ -66,7 +66,10 @@ def read_hdf5(path: Path) -> Source:
 
 
 def _is_lone_shard(source: Source) -> bool:
-    """Only the first shard has the model's own group, and a shard may begin inside a list of variables."""
+    """Returns whether the file is only one shard of several.
+
+    Only the first shard has the model's own group, and a shard may begin inside a list of variables.
+    """
     if shard := _SHARD.fullmatch(source.path.name):
         return int(shard["number"]) == 0 or "vars" not in source.attributes
     numbers = defaultdict(set)
@@ -78,7 +81,10 @@ def _is_lone_shard(source: Source) -> bool:
 
 
 def _name_the_nameless(source: Source) -> None:
-    """A layer of the user's own that was given `name=None` keeps that in a Sequential's configuration."""
+    """Gives the configuration the names that the weights have.
+
+    A layer of the user's own that was given `name=None` keeps that in a Sequential's configuration.
+    """
     listed = _json.as_list(_json.as_object(source.config.get("config")).get("layers"))
     layers = [each for each in map(_json.as_object, listed) if each.get("class_name") != "InputLayer"]
     names = _json.as_list(source.attributes.get("model_weights", {}).get("layer_names"))
@@ -159,7 +165,10 @@ def _weight_members(archive: zipfile.ZipFile, path: Path) -> list[str]:
 
 
 def _unpack_weights(path: Path) -> list[hdf5.File]:
-    """Unpacking verifies the checksum, and gives HDF5 a file in which seeking is cheap."""
+    """Unpacks the weights to temporary files.
+
+    Unpacking verifies the checksum, and gives HDF5 a file in which seeking is cheap.
+    """
     files = []
     with damaged_if(path, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(path) as archive:
         check_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
@@ -197,7 +206,7 @@ def sharded_files_at(path: Path) -> list[Path]:
 
 
 def write_sharded(path: Path, draft: Draft, progress: Progress) -> None:
-    """As one `.weights.h5`; or, if `path` names a `.json`, as one shard with its map."""
+    """Writes one `.weights.h5`; or, if `path` names a `.json`, one shard with its map."""
     if path.suffix.lower() != ".json":
         write_hdf5(path, draft, progress)
         return

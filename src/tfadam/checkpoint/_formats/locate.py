@@ -44,7 +44,7 @@ def _prefix_name(path: Path) -> str:
 
 
 def _first_file(path: Path) -> Path | None:
-    """`path` is a prefix, or any file of a checkpoint."""
+    """Returns the file to read first, given a prefix or any file of a checkpoint."""
     for name in (_prefix_name(path), path.name):
         index = path.parent / f"{name}.index"
         if index.is_file():
@@ -117,7 +117,10 @@ def _latest_in(folder: Path, latest: str) -> Path:
 
 
 def _existing_first_file(path: Path) -> Path | None:
-    """A file's text may name a path that is too long, or in someone else's folder."""
+    """Returns the first file, or None if there is none within reach.
+
+    A file's text may name a path that is too long, or in someone else's folder.
+    """
     try:
         return _first_file(path)
     except (OSError, ValueError):

@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
 
 class ObjectGraph:
-    """Nodes are numbers. Only variables that are among `keys` are seen."""
+    """The stored graph of Python objects. Nodes are numbers. Only variables that are among `keys` are seen."""
 
     def __init__(self, stored: StoredTensor, keys: Container[str], path: Path) -> None:
         if stored.dtype != "string" or stored.shape != ():
@@ -51,11 +51,11 @@ class ObjectGraph:
         return range(len(self.children))
 
     def variables(self, node: int) -> dict[str, str]:
-        """The keys of the variables that are attributes of `node`, by attribute."""
+        """Returns the keys of the variables that are attributes of `node`, by attribute."""
         return {name: self.key_of[child] for name, child in self.children[node].items() if child in self.key_of}
 
     def members(self, node: int, attribute: str) -> list[str]:
-        """The keys of the variables in the list that is this attribute of `node`, in order."""
+        """Returns the keys of the variables in the list that is this attribute of `node`, in order."""
         if attribute not in self.children[node]:
             return []
         held = self.variables(self.children[node][attribute])
@@ -69,7 +69,7 @@ class ObjectGraph:
         ]
 
     def restricted_to(self, keys: Container[str]) -> StoredTensor:
-        """The graph with no trace of other tensors. TensorFlow would look for every one that it names."""
+        """Returns the graph with no trace of other tensors. TensorFlow would look for every one that it names."""
         proto = protos.new("ObjectGraph")
         proto.CopyFrom(self._proto)
         gone = set()
@@ -84,7 +84,10 @@ class ObjectGraph:
         return _serialized(proto)
 
     def renamed(self, new_keys: Mapping[str, str]) -> StoredTensor:
-        """TensorFlow finds a variable by the attributes that lead to it, so those change with its key."""
+        """Returns the graph under new keys.
+
+        TensorFlow finds a variable by the attributes that lead to it, so those change with its key.
+        """
         new_names: dict[tuple[int, str], str] = {}  # by the node and the name of its attribute
         for key in self.key_of.values():
             if SLOT_MARK in key:
@@ -118,7 +121,7 @@ _ONLY_ATTRIBUTES = (
 
 
 def attribute_path(key: str) -> list[str]:
-    """The attributes that lead from the root to a variable."""
+    """Returns the attributes that lead from the root to a variable."""
     return [part.replace(".S", "/").replace("..", ".") for part in key.removesuffix(VARIABLE_SUFFIX).split("/")]
 
 

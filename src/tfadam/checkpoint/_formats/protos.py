@@ -150,7 +150,7 @@ def shape(proto: Message, path: Path) -> Shape:
 
 
 def elements(tensor: Message, dtype: str, path: Path) -> Array:
-    """Those of a Tensor message, as a vector."""
+    """Returns the elements of a Tensor message, as a vector."""
     if dtype == "string":
         return np.array(list(tensor.string), object)
     if tensor.content or dtype in ("float32", "float64", "complex64", "complex128"):

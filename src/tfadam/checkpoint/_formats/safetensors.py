@@ -34,7 +34,10 @@ class _HeaderEntry(NamedTuple):
 
 
 def is_safetensors(head: bytes) -> bool:
-    """The header's length has four zero bytes at its top, and the header is a JSON object."""
+    """Returns whether a file starts as safetensors do.
+
+    The header's length has four zero bytes at its top, and the header is a JSON object.
+    """
     return head[4 : _LENGTH_BYTES + 1] == b"\0\0\0\0{"
 
 

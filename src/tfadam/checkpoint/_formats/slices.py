@@ -25,7 +25,7 @@ class Slice(NamedTuple):
 
 
 def key(name: bytes, proto: Message) -> bytes:
-    """The key of one slice of a tensor, in TensorFlow's order-preserving code."""
+    """Returns the key of one slice of a tensor, in TensorFlow's order-preserving code."""
     escaped = b"".join(_ESCAPES.get(byte, bytes([byte])) for byte in name)
     rank = bytes([1, len(proto.extent) & 0xFF]) if proto.extent else b"\0"
     extents = [_ordered(axis.start) + _ordered(axis.length if axis.HasField("length") else -1) for axis in proto.extent]
@@ -33,7 +33,7 @@ def key(name: bytes, proto: Message) -> bytes:
 
 
 def _ordered(number: int) -> bytes:
-    """A number of n bytes starts with n one-bits."""
+    """Returns a number in a code that keeps its order. One of n bytes starts with n one-bits."""
     if number < 0:
         return b"\x7f"
     size = number.bit_length() // 7 + 1

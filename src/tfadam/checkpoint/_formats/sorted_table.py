@@ -130,7 +130,7 @@ class SortedTable:
 
 
 def write(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
-    """`records` must be sorted by key: TensorFlow bisects them."""
+    """Writes a table. `records` must be sorted by key: TensorFlow bisects them."""
     with path.open("wb") as file:
         index = []
         for block in _in_blocks(records):

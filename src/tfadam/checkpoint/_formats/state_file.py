@@ -13,7 +13,7 @@ _LARGEST = 16 << 20  # bytes
 
 
 def _is_something_else(path: Path) -> bool:
-    """People also give this name to a folder, or to a model."""
+    """Returns whether the path is not TensorFlow's list. People also give this name to a folder, or to a model."""
     return path.exists() and (not path.is_file() or _formats.of_file(path) is not None)
 
 

@@ -34,7 +34,7 @@ def shards_at(prefix: Path) -> list[Path]:
 
 
 def read(path: Path) -> Source:
-    """`path` is the only file, or any one shard."""
+    """Reads a checkpoint, given its only file or any one shard."""
     prefix, files = path, [path]
     if shard := _SHARD.fullmatch(path.name):
         prefix = path.with_name(shard["prefix"])
@@ -64,7 +64,7 @@ def _header(shard: SortedTable) -> Message:
 
 
 def _tensor(shard: SortedTable, described: Message, all_slices: list[slices.Slice]) -> StoredTensor:
-    """It adds this shard's slices to those of the others."""
+    """Returns the tensor, and adds this shard's slices to those of the others."""
     name = protos.text(described.name)
     shape = protos.shape(described.shape, shard.path)
     dtype = (protos.DTYPES | protos.QUANTIZED_DTYPES).get(described.dtype)
@@ -99,7 +99,7 @@ def _load(shard: SortedTable, key: bytes, dtype: str, shape: Shape) -> Array:
 
 
 def write(path: Path, draft: Draft, progress: Progress) -> None:
-    """Copy the draft's tensors from all shards of its source to one file, record for record."""
+    """Copies the draft's tensors from all shards of its source to one file, record for record."""
     assert draft.source is not None
     shards = [SortedTable(file) for file in draft.source.files]
     shard_of_slice: dict[bytes, SortedTable] = {}

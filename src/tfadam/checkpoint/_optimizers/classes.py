@@ -21,7 +21,10 @@ class Rule(enum.Enum):
 
 
 def plain(name: str) -> str:
-    """`Addons>LazyAdam`, `lazy_adam_1` and `LazyAdamOptimizer` are all "lazyadam"."""
+    """Returns the name without its package, its number and its case.
+
+    `Addons>LazyAdam`, `lazy_adam_1` and `LazyAdamOptimizer` are all "lazyadam".
+    """
     without_package = name.rpartition(">")[2]
     return re.sub(r"(_\d+)+$", "", without_package).lower().replace("_", "").removesuffix("optimizer")
 

@@ -76,7 +76,7 @@ class AdamRecord:
     unidentified: dict[str, str] = field(default_factory=dict)  # by variable: either averages or accumulators
 
     def lacks(self, topic: Topic, sentence: str | None = None) -> None:
-        """Note something that the run used, and that `settings` do not reproduce."""
+        """Notes something that the run used, and that `settings` do not reproduce."""
         self.unsupported.setdefault(topic, sentence or _STANDARD_SENTENCES[topic])
 
 

@@ -26,7 +26,7 @@ class _Pair(NamedTuple):
 
     @property
     def lineage(self) -> tuple[str, str, str]:
-        """Pairs that agree in this were numbered in one sequence."""
+        """What the pairs that were numbered in one sequence have in common."""
         return self.m.variable, self.m.scope, self.m.family
 
 
@@ -82,7 +82,10 @@ def _adams_with_powers(source: Source) -> tuple[list[AdamRecord], set[str]]:
 
 
 def _rule_of(family: str) -> Rule:
-    """TensorFlow 1's Nadam, unlike Keras's, is Adam with Nesterov momentum."""
+    """Returns the rule that a slot's name tells.
+
+    TensorFlow 1's Nadam, unlike Keras's, is Adam with Nesterov momentum.
+    """
     return Rule.ADAM if family == "Nadam" else classes.rule_of(family)
 
 
@@ -169,7 +172,7 @@ def _assign(pairs: list[_Pair], adams: list[AdamRecord], graph_owners: dict[str,
 
 
 def _note_family(adam: AdamRecord, family: str, is_proven: bool) -> None:
-    """What the optimizer's name says of its class. `is_proven` if the graph shows Adam's own op."""
+    """Notes what the optimizer's name says of its class. `is_proven` is set if the graph shows Adam's own op."""
     if classes.plain(family) == "adamw":
         adam.lacks(Topic.DECAY, "The run used AdamW, but its weight decay is not stored.")
     elif classes.plain(family) == "lazyadam":

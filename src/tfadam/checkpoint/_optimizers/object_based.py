@@ -51,7 +51,7 @@ def find(source: Source, hints: Hints) -> Inventory:
 
 
 def _optimizers(graph: ObjectGraph) -> list[int]:
-    """Also those that wrap another. A wrapper takes the counter, and leaves its inner optimizer without one."""
+    """Returns the nodes of all optimizers, wrappers too. A wrapper takes the counter from its inner optimizer."""
 
     def is_optimizer(node: int) -> bool:
         own = graph.variables(node).keys()
@@ -67,7 +67,10 @@ def _optimizers(graph: ObjectGraph) -> list[int]:
 
 
 def _state_of(graph: ObjectGraph, node: int) -> set[str]:
-    """Keras 3 can store the model's weights under `_trainable_variables`, and nowhere else."""
+    """Returns the keys of an optimizer's own variables.
+
+    Keras 3 can store the model's weights under `_trainable_variables`, and nowhere else.
+    """
     keys = {slot.key for slot in graph.slots(node)}
     keys |= {*graph.variables(node).values(), *graph.members(node, "_variables")}
     return keys - set(graph.members(node, "_trainable_variables"))
@@ -78,7 +81,10 @@ def _loss_scale_in(graph: ObjectGraph, node: int) -> dict[str, str]:
 
 
 def _of_sonnet(graph: ObjectGraph, node: int) -> Inventory | None:
-    """Sonnet's optimizers keep lists of variables, named SCOPE/LIST/VARIABLE after the weights that they follow."""
+    """Returns the state of a Sonnet optimizer, if the node is one.
+
+    Sonnet's optimizers keep lists of variables, named SCOPE/LIST/VARIABLE after the weights that they follow.
+    """
     if "_variables" in graph.children[node]:
         return None
     lists = {attribute: graph.members(node, attribute) for attribute in graph.children[node]}
@@ -95,7 +101,7 @@ def _of_sonnet(graph: ObjectGraph, node: int) -> Inventory | None:
 
 
 def _wrappers(node: int, wrapper_of: dict[int, int]) -> list[int]:
-    """From the innermost out."""
+    """Returns the optimizers around this one, from the innermost out."""
     wrappers: list[int] = []
     while node in wrapper_of and wrapper_of[node] not in wrappers:
         node = wrapper_of[node]
@@ -118,7 +124,10 @@ def _add_wrappers(graph: ObjectGraph, adam: AdamRecord, node: int, wrappers: lis
 
 
 def _class_name(graph: ObjectGraph, keys: Iterable[str]) -> str:
-    """An optimizer's variables are made in a scope of its name, unless a wrapper or the caller makes them."""
+    """Returns the optimizer's class, if its variables' names tell it.
+
+    An optimizer's variables are made in a scope of its name, unless a wrapper or the caller makes them.
+    """
     for key in keys:
         for scope in graph.full_names[key].split("/")[:-1]:
             if classes.rule_of(scope) is not Rule.UNKNOWN:
@@ -152,7 +161,7 @@ def _optimizer(source: Source, node: int, wrappers: list[int], state_keys: set[s
 
 
 def _of_tensorflow_1(graph: ObjectGraph, name: str, own: dict[str, str], slots: dict[str, dict[str, str]]) -> Inventory:
-    """Its slots' names end in the optimizer's."""
+    """Returns the inventory of a `tf.train` optimizer. Its slots' names end in its own."""
     families = {graph.full_names[key].rpartition("/")[2] for kinds in slots.values() for key in kinds.values()}
     others = [
         family for family in families if classes.rule_of(family) is Rule.OTHER and classes.plain(family) != "nadam"
@@ -169,7 +178,7 @@ def _of_tensorflow_1(graph: ObjectGraph, name: str, own: dict[str, str], slots: 
 def _of_keras(
     source: Source, node: int, name: str, compiled: Compiled, state_keys: set[str], hints: Hints
 ) -> Inventory:
-    """Keras 2.11 and later keep all their variables in one list."""
+    """Returns the inventory of an optimizer of Keras 2.11 or later, which keeps all its variables in one list."""
     graph = source.object_graph
     own = graph.variables(node)
     listed = graph.members(node, "_variables")

@@ -27,7 +27,7 @@ class SlotName(NamedTuple):
 
 
 def parse(key: str, tensors: Mapping[str, StoredTensor]) -> SlotName | None:
-    """None unless the key is named after another tensor of its shape."""
+    """Returns the key as a slot, or None unless it is named after another tensor of its shape."""
     match = _SLOT.fullmatch(key)
     if not match or not tensors[key].is_float:
         return None
@@ -66,7 +66,7 @@ def _is_stub_of(variable: str, stub: str) -> bool:
 
 
 def renamed(key: str, variable: str, new_variable: str) -> str:
-    """The name that TensorFlow gives this slot once its variable is renamed."""
+    """Returns the name that TensorFlow gives this slot once its variable is renamed."""
     rest, _, last = key.rpartition("/")
     stub = rest.removeprefix(f"{variable}/")
     if stub != rest and not rest.endswith(variable) and _is_stub_of(variable, stub):
@@ -80,7 +80,10 @@ def renamed(key: str, variable: str, new_variable: str) -> str:
 
 
 def renamed_scope(scope: str, variable: str, new_variable: str) -> str:
-    """An optimizer that was made in its variable's own scope moves with that scope: s/s/w/Adam becomes t/t/w/Adam."""
+    """Returns the optimizer's scope after a variable is renamed.
+
+    An optimizer that was made in its variable's own scope moves with that scope: s/s/w/Adam becomes t/t/w/Adam.
+    """
     within_scope = variable.removeprefix(scope)
     if not scope or within_scope == variable or not f"/{new_variable}".endswith(f"/{within_scope}"):
         return scope

@@ -93,7 +93,10 @@ def _place(path: tuple[str, ...]) -> Place:
 
 
 def _steps(name: str) -> Position:
-    """flax's numbers follow creation, and prove no order: in Dense()(Dense()(x)), Dense_0 runs last."""
+    """Returns the position that a name gives.
+
+    flax's numbers follow creation, and prove no order: in Dense()(Dense()(x)), Dense_0 runs last.
+    """
     part = attention_part(name)
     if part is not None:
         return ("attention", part)
@@ -101,7 +104,10 @@ def _steps(name: str) -> Position:
 
 
 def _cell(place: Place, members: Mapping[str, Variable]) -> Layer | None:
-    """flax gives each side, or each gate of each side, a dense layer of its own."""
+    """Returns the members as one recurrent layer, if they are a cell.
+
+    flax gives each side, or each gate of each side, a dense layer of its own.
+    """
     if all(f"{side}{gate}/kernel" in members for side in "ih" for gate in _LSTM_GATES):
         sides = {side: [f"{side}{gate}" for gate in _LSTM_GATES] for side in "ih"}
     elif all(f"{side}{gate}/kernel" in members for side in "ih" for gate in "zrn"):

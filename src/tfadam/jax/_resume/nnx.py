@@ -25,7 +25,7 @@ def resume_nnx(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> "nnx.Optimizer[Any]":
-    """Load a run's weights and statistics into `module`, and return the `nnx.Optimizer` that continues it.
+    """Loads a run's weights and statistics into `module`, and returns the `nnx.Optimizer` that continues it.
 
     Its `wrt` is `nnx.Param`. `tfadam.torch.resume` describes the arguments. Variables are named as "linear/kernel".
     """

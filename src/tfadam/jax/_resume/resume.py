@@ -31,7 +31,7 @@ def resume(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> tuple[Tree, Transformation, State]:
-    """The run's weights in the structure of `params`, the transformation that continues it, and its state.
+    """Returns the run's weights in the structure of `params`, the transformation that continues it, and its state.
 
     Leaves are named by their path, such as "Dense_0/kernel". For a model with batch norms, pass both collections,
     `params` and `batch_stats`, in one dict. The transformation leaves alone whatever the run did not train.
@@ -64,7 +64,7 @@ def match(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Report:
-    """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    """Returns the table of source, target, layout and evidence that `resume` would follow, with its open points."""
     return prepare_run(
         path,
         describe(params, apply, example),

@@ -20,7 +20,7 @@ _SHOWN_SETTINGS = {"window_strides": "strides", "padding": "pads"}
 
 
 def trace(apply: Apply, params: Tree, weights: Mapping[str, jax.Array], example: object) -> ForwardPass:
-    """`weights` are the floating-point leaves. The others are constants."""
+    """Returns the pass of `apply`. `weights` are the floating-point leaves, and the others are constants."""
     arguments = tuple(example) if isinstance(example, (tuple, list)) else (example,)
     leaves, structure = jax.tree.flatten(arguments)
     arrays = [_as_array(jnp.asarray(each)) for each in leaves]

@@ -64,7 +64,10 @@ def _walk(found: _Sublayer) -> Iterator[_Sublayer]:
 
 
 def _config_of(model: keras.Model) -> KerasLayer:
-    """Only the graph is needed, which a model of the user's own class does not have."""
+    """Returns the model's configuration.
+
+    Only the graph is needed, which a model of the user's own class does not have.
+    """
     try:
         serialized = keras.saving.serialize_keras_object(model)
     except (NotImplementedError, TypeError, ValueError):

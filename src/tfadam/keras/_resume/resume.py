@@ -28,7 +28,7 @@ def resume(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> keras.optimizers.Optimizer:
-    """Load a run's weights into a built `model`, and return the optimizer to pass to `compile`.
+    """Loads a run's weights into a built `model`, and returns the optimizer to pass to `compile`.
 
     It is an `Adam`; for a `mixed_float16` model, inside the `LossScaleOptimizer` that `compile` would add.
     `tfadam.torch.resume` describes the arguments. Variables are named by their `path`.
@@ -73,7 +73,7 @@ def match(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Report:
-    """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    """Returns the table of source, target, layout and evidence that `resume` would follow, with its open points."""
     return prepare_run(
         path,
         describe(model, example, needs_whole_example=expected is not None).model,
@@ -107,7 +107,10 @@ def _assign(
 
 
 def _freeze(described: Described, frozen: set[str]) -> None:
-    """A layer is frozen as a whole where it can be, since a batch norm then also stops its statistics."""
+    """Stops these variables from training.
+
+    A layer is frozen as a whole where it can be, since a batch norm then also stops its statistics.
+    """
     for name in frozen:
         layer = described.layers[name]
         if all(variable.path in frozen for variable in layer.trainable_weights):

@@ -31,7 +31,10 @@ def trace(model: keras.Layer, example: Any, needs_whole_example: bool = True) ->
 
 
 def made_up_pass(model: keras.Layer, arrays: list[Array]) -> ForwardPass | None:
-    """The model's own shapes and types go before the stored ones, where it declares them."""
+    """Returns the pass on made-up inputs, or None if the model does not take them.
+
+    The model's own shapes and types go before the stored ones, where it declares them.
+    """
     declared = getattr(model, "inputs", None) if isinstance(model, (keras.Function, keras.Sequential)) else None
     if declared:
         stored_shapes = [each.shape for each in arrays if each.ndim] * len(declared)
@@ -199,7 +202,10 @@ def _in_float32(operation: keras.Operation) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leaving_no_calls_behind(model: keras.Layer) -> Iterator[None]:
-    """A symbolic call is noted in each layer, and would show in the model's summary and its configuration."""
+    """Forgets the calls that are made inside.
+
+    A symbolic call is noted in each layer, and would show in the model's summary and its configuration.
+    """
     counts = {layer: (len(layer._inbound_nodes), len(layer._outbound_nodes)) for layer in model._flatten_layers()}
     try:
         yield

@@ -12,7 +12,7 @@ _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """From inside torch.compile, DistributedDataParallel and their like."""
+    """Returns the module from inside torch.compile, DistributedDataParallel and their like."""
     while True:
         inner = [child for name, child in module.named_children() if name in compat.WRAPPED_ATTRIBUTES]
         if isinstance(module, _DATA_PARALLEL):
@@ -25,7 +25,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def modules_with_positions(
     module: nn.Module, path: tuple[str, ...] = (), position: Position = ()
 ) -> Iterator[tuple[tuple[str, ...], nn.Module, Position]]:
-    """Each module under the name that it has without wrappers. A shared one comes more than once."""
+    """Yields each module under the name that it has without wrappers. A shared one comes more than once."""
     module = unwrapped(module)
     yield path, module, position
     for number, (name, child) in enumerate(module.named_children()):

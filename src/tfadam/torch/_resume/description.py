@@ -27,7 +27,10 @@ class Described(NamedTuple):
 
 
 def tensors_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor under one name, and that name by every other. A head that is tied to an embedding takes its name."""
+    """Returns each tensor under one name, and that name by every other.
+
+    A head that is tied to an embedding takes its name.
+    """
     named = [
         (".".join((*path, attribute)), tensor, isinstance(module, nn.Embedding))
         for path, module, _ in containers.modules_with_positions(model)

@@ -31,7 +31,7 @@ _CONCATENATIONS = {"cat", "concat", "concatenate", "hstack"}
 
 @dataclass
 class FeatureOrders:
-    """By parameter: the position in torch of each of TensorFlow's features."""
+    """The position in torch of each of TensorFlow's features, by parameter."""
 
     of_inputs: dict[str, Array] = field(default_factory=dict)
     of_outputs: dict[str, Array] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Projected(NamedTuple):
 
 
 class Unflattened(NamedTuple):
-    """Such an output, split into channels and then places."""
+    """The output of a dense layer, split into channels and then places."""
 
     params: tuple[str, ...]
     positions: Array
@@ -68,7 +68,7 @@ Form: TypeAlias = Image | Flattened | Projected | Unflattened | None
 
 
 def of_input(tensor: Tensor) -> Form:
-    """Only a colour image shows by its shape where its channels are."""
+    """Returns the form of an input. Only a colour image shows by its shape where its channels are."""
     if tensor.ndim < 4 or 1 in (tensor.shape[1], tensor.shape[-1]) or tensor.shape[-1] == 3 != tensor.shape[1]:
         return None
     return Image(channel_axis=1 if tensor.shape[1] == 3 != tensor.shape[-1] else None)
@@ -77,7 +77,7 @@ def of_input(tensor: Tensor) -> Form:
 def after(
     operation: str, inputs: Sequence[tuple[Tensor, Form]], params: Sequence[str], output: Tensor, orders: FeatureOrders
 ) -> Form:
-    """The form of an operation's output. It notes in `orders` which parameters meet reordered features."""
+    """Returns the form of an operation's output. It notes in `orders` which parameters meet reordered features."""
     tensor, form = next(((tensor, form) for tensor, form in inputs if form is not None), inputs[0])
     if operation.startswith("conv") and operation[-1] == "d":
         if isinstance(form, Unflattened):

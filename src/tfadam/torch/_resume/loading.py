@@ -19,7 +19,7 @@ _latest_matches: weakref.WeakKeyDictionary[nn.Module, Match] = weakref.WeakKeyDi
 
 
 def latest_match(model: nn.Module) -> Match | None:
-    """How this model was last filled. `save` runs it backwards, and so needs no example or names again."""
+    """Returns how this model was last filled. `save` runs it backwards, and so needs no example or names again."""
     return _latest_matches.get(containers.unwrapped(model))
 
 
@@ -70,7 +70,7 @@ def load_moments(
     links: Mapping[str, Sequence[Link]],
     moments: Mapping[str, Mapping[str, Array]],
 ) -> None:
-    """What TensorFlow never updated starts from zero, at its first gradient."""
+    """Fills the optimizer's moments. What TensorFlow never updated starts from zero, at its first gradient."""
     names = {id(tensor): name for name, tensor in targets.items()}
     optimizer.state.clear()
     for member in _groups.members(optimizer.param_groups):
@@ -98,7 +98,7 @@ def _fill(target: Tensor, links: Sequence[Link], stored: Mapping[str, Array], ar
 
 
 def _as_tensor(array: Array) -> Tensor:
-    """A view, wherever torch can have one."""
+    """Returns a view, wherever torch can have one."""
     array = np.asarray(array)
     can_be_viewed = array.flags.writeable and all(stride >= 0 for stride in array.strides)
     return tensors.from_array(array if can_be_viewed else array.copy())

@@ -48,7 +48,10 @@ class Held(NamedTuple):
 
 
 def held_by(module: nn.Module, names: Mapping[int, str]) -> dict[str, Held]:
-    """By attribute. Under pruning, `spectral_norm` or a parametrization, the original stands for what is computed."""
+    """Returns a module's tensors by attribute.
+
+    Under pruning or a parametrization, the original stands for the result.
+    """
     tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False)) | dict(
         module.named_buffers(recurse=False)
     )
@@ -60,7 +63,7 @@ def held_by(module: nn.Module, names: Mapping[int, str]) -> dict[str, Held]:
 
 
 def layers_of(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -> dict[str, Layer]:
-    """By the name of each within the module. Empty for a module that is not one of torch's own kinds."""
+    """Returns a module's layers by their names within it, or none if it is not one of torch's own kinds."""
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return _recurrent(module, held, orders)
     if isinstance(module, nn.MultiheadAttention):
@@ -163,7 +166,7 @@ def _norm(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -> di
 
 
 def _recurrent(module: nn.RNNBase | nn.RNNCellBase, held: dict[str, Held], orders: FeatureOrders) -> dict[str, Layer]:
-    """A layer for each level and direction, in the order in which they run."""
+    """Returns a layer for each level and direction, in the order in which they run."""
     if getattr(module, "proj_size", 0):
         return {}
     suffixes = [match[1] for attribute in held if (match := re.fullmatch(r"weight_ih(_l\d+(_reverse)?|)", attribute))]
@@ -208,7 +211,7 @@ def _cell(module: nn.RNNBase | nn.RNNCellBase, held: Mapping[str, Held | None], 
 
 
 def _attention(module: nn.MultiheadAttention, held: dict[str, Held]) -> dict[str, Layer]:
-    """Its `out_proj` is a module of its own."""
+    """Returns the query, the key and the value as dense layers. The `out_proj` is a module of its own."""
     width = module.embed_dim
     layers = {}
     for number, name in enumerate(("query", "key", "value")):
@@ -231,7 +234,7 @@ def _attention(module: nn.MultiheadAttention, held: dict[str, Held]) -> dict[str
 
 
 def loose(held: Held, module: nn.Module, use: FirstUse | None, orders: FeatureOrders) -> Layer:
-    """A parameter of the user's own module. Only its use can tell its layout."""
+    """Returns a parameter of the user's own module as a layer. Only its use can tell its layout."""
     shape = held.shape
     part = Part(held.name)
     is_direct = use is not None and use.takes_it_as_it_is

@@ -28,7 +28,7 @@ class _Operand(NamedTuple):
 
 
 class Replay:
-    """Its arguments are kept with a number in place of each of the `operands`. Other tensors are constants."""
+    """A recorded call. Its arguments have a number in place of each operand, and other tensors are constants."""
 
     def __init__(
         self,

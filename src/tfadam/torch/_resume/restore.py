@@ -28,7 +28,7 @@ def restore(
     state: AdamState | None = None,
     strict: bool = True,
 ) -> None:
-    """Load weights and optimizer state from `ck`. Every problem is listed before anything changes.
+    """Loads weights and optimizer state from `ck`. Every problem is listed before anything changes.
 
     The optimizer keeps its own settings, and it is an open point where the checkpoint's run had others.
 

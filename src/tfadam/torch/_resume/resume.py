@@ -26,7 +26,7 @@ def resume(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Adam:
-    """Load a run's weights into `model`, and return an optimizer that continues it as it would have gone on.
+    """Loads a run's weights into `model`, and returns an optimizer that continues it as it would have gone on.
 
     What the run did not train is frozen. If the run may go on differently, one ValueError lists every open point,
     and nothing changes.
@@ -75,7 +75,7 @@ def match(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Report:
-    """Return the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    """Returns the table of source, target, layout and evidence that `resume` would follow, with its open points."""
     return prepare_run(
         path,
         describe(model, example, needs_whole_example=expected is not None).model,
@@ -94,7 +94,7 @@ def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _groups(model: nn.Module, tensors: Mapping[str, Tensor], prepared: Run) -> list[Group]:
-    """Every parameter, frozen or not, so that the state dict fits `Adam(model.parameters())`."""
+    """Returns every parameter, frozen or not, so that the state dict fits `Adam(model.parameters())`."""
     named = list(containers.unwrapped(model).named_parameters())
     excluded = {id(tensors[name]) for name in prepared.not_decayed}
     decaying = [(name, param) for name, param in named if id(param) not in excluded]

@@ -31,7 +31,7 @@ def save(
     layouts: Layouts | None = None,
     force: bool = False,
 ) -> None:
-    """Write a bundle that the TensorFlow program which wrote `like` restores, and trains on from.
+    """Writes a bundle that the TensorFlow program which wrote `like` restores, and trains on from.
 
     Tensors that the model lacks are copied from `like`. The powers, the counters and `global_step` advance, and
     the rate and the betas are written where `like` has variables for them.

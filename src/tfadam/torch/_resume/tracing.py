@@ -120,7 +120,7 @@ def trace(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trac
 
 
 def trace_a_few_samples(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trace:
-    """Two samples show as much as a whole batch, at a fraction of the cost."""
+    """Traces two samples of a large example, which show as much as a whole batch."""
     tensors = list(tensors_in(example))
     if (
         sum(each.numel() for each in tensors) > _LARGE_EXAMPLE
@@ -145,7 +145,7 @@ def call(model: nn.Module, example: Any) -> object:
 
 @contextlib.contextmanager
 def _changing_nothing(model: nn.Module) -> Iterator[None]:
-    """Neither the model's mode, nor its buffers, nor the random numbers."""
+    """Puts the model in inference, and then restores its mode, its buffers and the random numbers."""
     modes = {module: module.training for module in model.modules()}
     buffers = [
         (module, name, buffer, buffer.clone())

@@ -28,7 +28,7 @@ class H5Weight(NamedTuple):
 
 
 def h5_weights(source: Source) -> list[H5Weight]:
-    """A file from `save_weights` has its layers at the root."""
+    """Returns the model's weights in Keras's order. A file from `save_weights` has its layers at the root."""
     root = "model_weights/" if "model_weights" in source.attributes else ""
     layers = [*_listed(source, root.removesuffix("/"), "layer_names"), "top_level_model_weights"]
     weights = [
@@ -40,7 +40,7 @@ def h5_weights(source: Source) -> list[H5Weight]:
 
 
 def _listed(source: Source, group: str, attribute: str) -> list[str]:
-    """A long list is split over `name0`, `name1`, ..."""
+    """Returns a list of names from a group's attributes. A long list is split over `name0`, `name1`, ..."""
     attributes = source.attributes.get(group, {})
     parts = (attribute, *(f"{attribute}{number}" for number in range(len(attributes))))
     return [str(name) for part in parts for name in _json.as_list(attributes.get(part))]
@@ -125,7 +125,7 @@ def _assign_by_position(
 
 
 def _anonymous_rows(source: Source, keys: list[str], compiled: Compiled) -> list[VariableSlots]:
-    """All m, then all v; then, in versions that know AMSGrad, all vhat or placeholders for them."""
+    """Returns all m, then all v; then, in versions that know AMSGrad, all vhat or placeholders for them."""
     for list_count in (3, 2) if "amsgrad" in compiled.config else (2, 3):
         count, remainder = divmod(len(keys), list_count)
         ms, vs, vhats = keys[:count], keys[count : 2 * count], keys[2 * count :]

@@ -85,7 +85,10 @@ def _unnamed_slots(source: Source) -> Inventory:
 
 
 def count_by_global_step(source: Source, adam: AdamRecord) -> None:
-    """An Estimator makes `global_step` its optimizer's counter, and BERT's optimizer has no other."""
+    """Takes the count from the global step.
+
+    An Estimator makes `global_step` its optimizer's counter, and BERT's optimizer has no other.
+    """
     if GLOBAL_STEP in source.tensors and is_global_step(GLOBAL_STEP, source.tensors[GLOBAL_STEP]):
         adam.counter = GLOBAL_STEP
         adam.step = source.count(adam.counter)

@@ -34,7 +34,7 @@ class Configured(NamedTuple):
 
 
 def variable_groups(tensor_keys: Mapping[str, object]) -> dict[str, list[str]]:
-    """The keys in each group of `vars`, in order."""
+    """Returns the keys in each group of `vars`, in order."""
     groups: dict[str, dict[int, str]] = defaultdict(dict)
     for key in tensor_keys:
         if match := re.fullmatch(r"(?:(?P<group>.*)/)?vars/(?P<position>\d{1,9})", key):
@@ -71,7 +71,7 @@ def _walk(model: KerasLayer, parent: LayerPath) -> Iterator[tuple[LayerPath, Ker
 
 
 def _holders(path: LayerPath, configured: Mapping[LayerPath, Configured]) -> list[Configured]:
-    """The configured layers that contain this path, from the outermost in."""
+    """Returns the configured layers that contain this path, from the outermost in."""
     return [configured[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in configured]
 
 
@@ -82,7 +82,7 @@ def layer_names_of(groups: Iterable[str], model: KerasLayer) -> dict[str, LayerN
 
 
 def chains(source: Source, groups: Mapping[str, list[str]]) -> list[Chain]:
-    """One for each class of layer."""
+    """Returns a chain for each class of layer."""
     configured = _configured_layers(source.keras_model)
     by_class: dict[tuple[str, ...], Chain] = defaultdict(list)
     for path, keys in sorted(_trainable_keys_by_layer(source, groups).items()):

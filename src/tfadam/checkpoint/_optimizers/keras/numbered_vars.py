@@ -46,7 +46,10 @@ def find(source: Source, hints: Hints) -> Inventory:
 
 
 def _is_optimizer(source: Source, group: str, keys: list[str]) -> bool:
-    """An optimizer starts with its counter. A model may hold one under any attribute, but a layer list holds none."""
+    """Returns whether the group is an optimizer's.
+
+    An optimizer starts with its counter. A model may hold one under any attribute, but a layer list holds none.
+    """
     counter = source.tensors[keys[0]]
     if not counter.is_scalar or counter.is_float:
         return False
@@ -108,7 +111,7 @@ def _add_loss_scale(adam: AdamRecord, wrappers_keys: list[str]) -> None:
 
 
 def _divisions(source: Source, keys: list[str]) -> Iterator[_Division]:
-    """Every way that the shapes allow: perhaps the rate, the extra lists, m and v alternating, perhaps all vhat."""
+    """Yields each division that fits: perhaps the rate, the extra lists, m and v alternating, perhaps all vhat."""
     for has_rate, extra_count, amsgrad in itertools.product((True, False), range(3), (False, True)):
         if has_rate and not (keys and source.tensors[keys[0]].is_scalar):
             continue

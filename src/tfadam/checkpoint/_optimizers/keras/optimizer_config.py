@@ -173,7 +173,7 @@ def _number_or_schedule(stored: object) -> float | StoredSchedule | None:
 
 
 def _keras_schedule(serialized: _json.Object) -> StoredSchedule | None:
-    """None unless it is one of Keras's own, with plain numbers for arguments."""
+    """Returns the schedule, or None unless it is one of Keras's own with plain numbers for arguments."""
     class_name = _json.as_text(serialized.get("class_name"))
     config = _json.as_object(serialized.get("config"))
     if class_name == "StoredSchedule" or class_name == "tfadam>StoredSchedule":
@@ -200,7 +200,7 @@ def _keras_schedule(serialized: _json.Object) -> StoredSchedule | None:
 
 
 def _is_adam_warmup(compiled: Compiled) -> bool:
-    """keras-bert's class, with all of its arguments."""
+    """Returns whether it is keras-bert's class, with all of its arguments."""
     numbers = ("warmup_steps", "decay_steps", "min_lr", "weight_decay", "beta_1", "beta_2")
     is_named = classes.plain(compiled.class_name) in ("adamwarmup", "adamwarmupv1", "adamwarmupv2")
     return is_named and all(_is_number(compiled.config.get(key)) for key in numbers)
@@ -237,7 +237,10 @@ def _add_decay(adam: AdamRecord, compiled: Compiled) -> set[str]:
 
 
 def _add_decay_of_transformers(adam: AdamRecord, config: _json.Object) -> None:
-    """AdamWeightDecay is a legacy class, but its decay is that of Keras's AdamW: first, and scaled by the rate."""
+    """Adds the settings of AdamWeightDecay.
+
+    AdamWeightDecay is a legacy class, but its decay is that of Keras's AdamW: first, and scaled by the rate.
+    """
     adam.settings["variant"] = "keras"
     usual = 'create_optimizer excludes ["LayerNorm", "layer_norm", "bias"].'
     if not _is_number(config.get("weight_decay_rate")):
@@ -252,7 +255,7 @@ def _add_decay_of_transformers(adam: AdamRecord, config: _json.Object) -> None:
 
 
 def add_decay_exclusions(adam: AdamRecord, compiled: Compiled, names: dict[str, str]) -> None:
-    """TensorFlow Addons stores its patterns. `names` has the name in TensorFlow of each key."""
+    """Adds the variables that TensorFlow Addons' stored patterns exclude. `names` has each key's name in TensorFlow."""
     patterns = [_json.as_text(pattern) for pattern in _json.as_list(compiled.config.get("exclude_from_weight_decay"))]
     if not patterns or "weight_decay" not in adam.settings:
         return
@@ -268,7 +271,10 @@ def version_numbers(keras_version: str) -> list[int]:
 
 
 def _is_standalone_keras(keras_version: str) -> bool:
-    """Keras up to 2.3 had optimizers of its own. TensorFlow's copy of those versions ends in "-tf"."""
+    """Returns whether the version is from before Keras was part of TensorFlow.
+
+    Keras up to 2.3 had optimizers of its own. TensorFlow's copy of those versions ends in "-tf".
+    """
     return bool(keras_version) and version_numbers(keras_version) < [2, 4] and not keras_version.endswith("-tf")
 
 

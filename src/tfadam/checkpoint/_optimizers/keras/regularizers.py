@@ -77,6 +77,6 @@ def _class_and_config(serialized: object) -> tuple[str, _json.Object]:
 
 
 def _as_typed(number: float) -> float:
-    """Keras 2 stores 0.1 after rounding it to float32."""
+    """Returns the number as the user typed it. Keras 2 stores 0.1 after rounding it to float32."""
     rounded = float(f"{number:.7g}")
     return int(rounded) if rounded.is_integer() else rounded

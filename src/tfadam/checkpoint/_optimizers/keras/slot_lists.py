@@ -34,7 +34,10 @@ class VariableSlots(NamedTuple):
 
 
 def named_rows(names: Mapping[str, str]) -> list[VariableSlots]:
-    """`names` has the name that Keras gave each key, in the optimizer's order."""
+    """Returns each variable's slots, as their names tell.
+
+    `names` has the name that Keras gave each key, in the optimizer's order.
+    """
     return max((_rows_matching(pattern, names) for pattern in _SLOT_NAMES), key=len)
 
 
@@ -71,7 +74,7 @@ def variables_by_name(
     weight_names: Mapping[str, str],
     in_optimizers_order: Sequence[str] = (),
 ) -> list[str | None]:
-    """The key of each row's variable. `in_optimizers_order` settles a name that several variables have."""
+    """Returns the key of each row's variable. `in_optimizers_order` settles a name that several variables have."""
     keys_by_name = defaultdict(list)
     for key, name in weight_names.items():
         keys_by_name[name.removesuffix(":0").replace("/", "_")].append(key)
@@ -148,7 +151,10 @@ def note_ambiguity(adam: AdamRecord, cause: str) -> str:
 
 
 def add_own_clock(source: Source, adam: AdamRecord, keys: Sequence[str]) -> None:
-    """`tfadam.keras.Adam` ends its variables with both powers, and whether its counter is the count."""
+    """Adds the clock of our own Keras optimizer.
+
+    `tfadam.keras.Adam` ends its variables with both powers, and whether its counter is the count.
+    """
     if len(keys) < OWN_CLOCK_LENGTH:
         return
     *adam.powers, count_is_known = keys[-OWN_CLOCK_LENGTH:]
@@ -157,6 +163,6 @@ def add_own_clock(source: Source, adam: AdamRecord, keys: Sequence[str]) -> None
 
 
 def note_unrecorded_decay(adam: AdamRecord, class_name: str) -> None:
-    """For the files that name the class and keep no configuration."""
+    """Notes that AdamW's decay is unknown, in a file that names the class and keeps no configuration."""
     if classes.plain(class_name) == "adamw" and "weight_decay" not in adam.settings:
         adam.lacks(Topic.DECAY, "The run used AdamW, but its weight decay is not stored.")

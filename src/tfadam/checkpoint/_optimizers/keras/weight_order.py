@@ -59,7 +59,10 @@ def _find(source: Source, chains: Sequence[Chain], rows: Sequence[VariableSlots]
         return not source.tensors[key].load().any()
 
     def may_own(key: str, position: int) -> bool:
-        """A bias that is still exactly zero has not been moved by these moments."""
+        """Returns whether the moments at this position may be this weight's.
+
+        A bias that is still exactly zero has not been moved by these moments.
+        """
         if not has_the_shape(key, position):
             return False
         return len(wanted[position]) != 1 or not is_all_zero(key) or is_all_zero(rows[position].moments.v)
@@ -112,7 +115,7 @@ _Progress: TypeAlias = tuple[int, ...]  # for each chain, how many of its layers
 
 
 def _orders(chains: Sequence[Chain], length: int, fits: Callable[[str, int], bool]) -> list[list[str]]:
-    """Up to two orders of `length` weights, in which each fits its position."""
+    """Returns up to two orders of `length` weights, in which each fits its position."""
     weights_before = [[0, *itertools.accumulate(len(layer.keys) for layer in chain)] for chain in chains]
     may_skip = sum(counts[-1] for counts in weights_before) - length
     stages = [[layer.stage for layer in chain if layer.stage is not None] for chain in chains]

@@ -33,7 +33,7 @@ _PASSING = {"Fill": 1, "Tile": 0, "BroadcastTo": 0, "Reshape": 0, "UnsortedSegme
 
 
 class Evaluator:
-    """`given` has a value for each tensor at which to stop."""
+    """The values of a piece of a graph. `given` has one for each tensor at which to stop."""
 
     def __init__(self, graph: GraphDef, given: Mapping[Output, Array]) -> None:
         self._graph = graph
@@ -68,7 +68,10 @@ class Evaluator:
 
 
 def _without_its_shape(constant: Array) -> Array:
-    """A constant that is all one number fits the stand-ins, whose shapes are not the real ones."""
+    """Returns a uniform constant as one number.
+
+    A constant that is all one number fits the stand-ins, whose shapes are not the real ones.
+    """
     if constant.dtype.kind != "f":
         return constant
     if constant.size == 1 or not any(constant.strides):

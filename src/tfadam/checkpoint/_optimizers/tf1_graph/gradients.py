@@ -21,7 +21,7 @@ _HUGE = 1e9
 
 class Backpropagation:
     def __init__(self, graph: GraphDef, trained: set[str]) -> None:
-        """`trained` has the keys of the variables that an optimizer updates."""
+        """Finds the gradients' scopes. `trained` has the keys of the variables that an optimizer updates."""
         self._graph = graph
         self._trained = trained
         paths = {match["path"] for name in graph.nodes if (match := _SCOPE_OF_A_GRADIENT.match(name))}
@@ -33,7 +33,7 @@ class Backpropagation:
         return {path.removeprefix(scope) for path, scope in self._scope_of.items()}
 
     def _scope_before_a_node(self, path: str) -> str | None:
-        """`tf.gradients` names the gradient of each node SCOPE/NODE_grad."""
+        """Returns the scope of a gradient's node. `tf.gradients` names the gradient of each node SCOPE/NODE_grad."""
         parts = path.split("/")
         cuts = (cut for cut in range(1, min(len(parts), 16)) if "/".join(parts[cut:]) in self._graph.nodes)
         return next(("/".join(parts[:cut]) + "/" for cut in cuts), None)
@@ -142,7 +142,10 @@ class Backpropagation:
         return self._graph.computed_from(is_data)
 
     def _penalty(self, term: Output, variable: NodeDef) -> Penalty:
-        """The gradient of the usual penalties is `l1 * sign(w) + 2 * l2 * w`."""
+        """Returns the penalty that has this term as its gradient.
+
+        The gradient of the usual penalties is `l1 * sign(w) + 2 * l2 * w`.
+        """
         weights = np.array([1.0, 2.0, -5.0])
         try:
             values = np.broadcast_to(

@@ -76,7 +76,10 @@ class TrainingGraph:
         return Inventory(penalties=penalties, constraints=constraints, trained_otherwise=self._other_rules(inventory))
 
     def _updates_of(self, variable: str, m: str) -> list[AdamUpdate]:
-        """Under a scope, the slots of a partitioned variable have other names in the graph than in the checkpoint."""
+        """Returns Adam's updates of a variable.
+
+        Under a scope, the slots of a partitioned variable have other names in the graph than in the checkpoint.
+        """
         if m in self._updates or not self._source.tensors[variable].part_rows:
             return self._updates.get(m, [])
         return [update for own in self._updates.values() for update in own if update.variable.key == variable]
