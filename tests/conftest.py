@@ -14,6 +14,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Under `-m quick`, the other files are not even imported, since they need frameworks."""
+    if config.getoption("markexpr") == "quick" and collection_path.match("test_*.py"):
+        return "pytest.mark.quick" not in collection_path.read_text("utf-8")
+    return None
+
+
 def pytest_collection_finish(session):
     """TensorFlow fixes its devices at first use, and the strategy tests need two."""
     import sys

@@ -38,7 +38,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install ${{ matrix.pins }} ".[test]"
-      - run: pytest tests/quick
+      - run: pytest -m quick
       - run: tfadam verify
 
   beside-tensorflow-2-13:

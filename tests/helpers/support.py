@@ -12,7 +12,7 @@ from tfadam import AdamState
 from tfadam._ulp import scaled_ulps, ulps
 from tfadam._verify import problems
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 ODD = ROOT / "tests/fixtures/odd-checkpoints"
 WEIGHTS = {"w": np.arange(6, dtype="f").reshape(2, 3), "global_step": np.int64(2)}
 STATE = AdamState({"w": WEIGHTS["w"] / 2}, {"w": WEIGHTS["w"] / 4}, 0.7289999127388, 0.9970030784606934)
@@ -44,7 +44,7 @@ def assert_same_outcome(actual, expected, tolerance=0):
 def python(*arguments, code=None, cwd=None, **environment):
     """Run a fresh interpreter that can import the tests' helpers, and return what it prints."""
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests/helpers")} | environment
     result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=500)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
     return result.stdout

@@ -19,6 +19,8 @@ from tfadam import AdamState, checkpoint
 from tfadam._cli import main
 from tfadam.checkpoint._formats import protos, sorted_table
 
+pytestmark = pytest.mark.quick
+
 
 def snapshot(folder):
     return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}

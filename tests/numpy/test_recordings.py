@@ -8,6 +8,8 @@ from tfadam._cli import main
 from tfadam._verify import machine
 from tfadam._verify.drivers import run_numpy
 
+pytestmark = pytest.mark.quick
+
 RECORDED = [name for name, scenario in scenarios.SCENARIOS.items() if isinstance(scenario, scenarios.Recorded)]
 
 

@@ -8,6 +8,8 @@ from support import ODD, STATE, WEIGHTS, contents
 from tfadam import checkpoint
 from tfadam._cli import main
 
+pytestmark = pytest.mark.quick
+
 
 def diff(capsys, a, b, *flags):
     capsys.readouterr()

@@ -13,6 +13,8 @@ from tfadam import Adam, AdamState, IndexedSlices
 from tfadam._verify.drivers import run_numpy
 from tfadam._verify.problems import Outcome, Problem
 
+pytestmark = pytest.mark.quick
+
 ones = lambda *shape: np.ones(shape, np.float32)
 
 

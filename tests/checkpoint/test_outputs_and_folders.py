@@ -14,6 +14,8 @@ import tfadam
 from tfadam import AdamState, checkpoint
 from tfadam.checkpoint import CheckpointError
 
+pytestmark = pytest.mark.quick
+
 KERAS = ODD / "schedule-keras3/model.keras"
 H5 = ROOT / "examples/run/model.h5"
 BUNDLE = ROOT / "examples/run/model.ckpt"

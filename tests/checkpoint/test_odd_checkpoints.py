@@ -11,6 +11,8 @@ from support import ODD, contents
 
 from tfadam import checkpoint
 
+pytestmark = pytest.mark.quick
+
 CASES = sorted(path.name for path in ODD.iterdir() if path.is_dir())
 every_case = pytest.mark.parametrize("case", CASES)
 
