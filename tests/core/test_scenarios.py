@@ -1,6 +1,7 @@
 """The table of scenarios, through every front end that runs in this process."""
 
 import functools
+import inspect
 import pickle
 
 import hypothesis
@@ -130,14 +131,35 @@ def test_front_ends_agree_on_mixes_that_have_no_oracle(variant, flags, options):
     assert_same_outcome(drivers.run_torch(problem, fused=False), drivers.run_numpy(problem))
 
 
-def test_the_table_notices_one_regrouped_operation(monkeypatch):
-    def regrouped(options, ops, old, new, beta, one_minus_beta):
-        return ops.guard(old * beta) + ops.guard(new * one_minus_beta)
+@pytest.mark.parametrize(
+    "name", ["tf1 schedule", "tf1 amsgrad", "keras decay", "keras sparse clipnorm", "legacy amsgrad"]
+)
+def test_the_installed_tensorflow_still_computes_what_was_recorded(name):
+    scenarios.check(name, oracles.oracle(scenarios.load(name)[0]))
 
-    monkeypatch.setattr(_rule, "moving_average", regrouped)
-    problem = scenarios.problem(steps=5)
-    with pytest.raises(AssertionError):
-        assert_same_outcome(drivers.run_tensorflow(problem, fused=False), oracles.oracle(problem))
+
+STEP = "(direction * scalars.step_size) / denominator", "(direction / denominator) * scalars.step_size"
+# Where only rounding is promised, a bracket must change more than the rounding to be a fault.
+ROOT_OF_V = "ops.sqrt(vhat if options.amsgrad else v) + scalars.epsilon", "ops.sqrt(v + scalars.epsilon)"
+REGROUPED = {
+    "tf1": ("tf1 None gradients", STEP),
+    "keras": ("keras clipvalue", STEP),
+    "keras-legacy": ("legacy amsgrad", STEP),
+    "bert": ("bert", ROOT_OF_V),
+    "transformers": ("transformers", ROOT_OF_V),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_oracle_notices_one_regrouped_operation(variant, monkeypatch):
+    name, (original, regrouped) = REGROUPED[variant]
+    source, namespace = inspect.getsource(_rule.update), dict(vars(_rule))
+    assert (source.count(original), scenarios.facts(name)["variant"]) == (1, variant)
+    exec(source.replace(original, regrouped), namespace)
+    monkeypatch.setattr(_rule, "update", namespace["update"])
+    outcome = drivers.run_torch(scenarios.load(name)[0], fused=False)
+    with pytest.raises(AssertionError, match=r"w\["):
+        scenarios.check(name, outcome)
 
 
 def test_distance_to_tensorflow_1_15_whose_float32_root_is_approximate():
