@@ -9,6 +9,7 @@ import tempfile
 import tracemalloc
 from pathlib import Path
 
+import h5py
 import hypothesis.strategies as st
 import numpy as np
 import pytest
@@ -164,9 +165,19 @@ def test_damage_to_other_formats_ends_in_a_checkpoint_error_or_is_harmless(name,
         data[int(where * len(data))] ^= flip
         path.write_bytes(data if flip else data[: int(where * len(data))])
         try:
-            assert contents(checkpoint.read(path).tensors)
+            found = contents(checkpoint.read(path).tensors)
         except checkpoint.CheckpointError as error:
             assert path.name in str(error)
+        else:  # a bare HDF5 file has no checksum, so there h5py says what it now holds
+            assert found == contents(datasets_in(path) if path.suffix == ".h5" else checkpoint.read(ODD / name).tensors)
+
+
+def datasets_in(path):
+    with h5py.File(path) as file:
+        keys = []
+        file.visit_links(keys.append)
+        arrays = {key: np.asarray(file[key]) for key in keys if isinstance(file[key], h5py.Dataset)}
+    return {key: array.astype(array.dtype.newbyteorder("=")) for key, array in arrays.items()}
 
 
 def test_a_bug_of_ours_is_not_blamed_on_the_file(prefix, monkeypatch):

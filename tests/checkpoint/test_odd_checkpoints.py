@@ -36,6 +36,12 @@ def expected_of(case):
     return json.loads((ODD / case / "expected.json").read_text())
 
 
+def variant_of_the_writer(expected):
+    """For the cases that do not state one. They are from TensorFlow 1, with or without Keras on top."""
+    assert expected["written_by"]["tensorflow"].startswith("1.")
+    return "keras-legacy" if "keras" in expected["written_by"] else "tf1"
+
+
 def path_of(case):
     return f"{ODD / case}/{expected_of(case)['open']}"
 
@@ -57,7 +63,7 @@ def test_weights_state_and_optimizers(case):
                 {name: ck.tensors[keys[position]] for name, keys in adam["slots"].items()}
             )
         assert state.step == adam["step"]
-        assert state.settings["variant"] == adam.get("variant", state.settings["variant"])
+        assert state.settings["variant"] == (adam.get("variant") or variant_of_the_writer(expected))
         rate = state.settings.get("learning_rate")
         if adam["next_learning_rate"] is None:
             assert rate is None

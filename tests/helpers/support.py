@@ -19,8 +19,11 @@ STATE = AdamState({"w": WEIGHTS["w"] / 2}, {"w": WEIGHTS["w"] / 4}, 0.7289999127
 
 
 def contents(tensors):
-    """For comparing tensors byte for byte."""
-    return {key: (array.dtype, array.shape, array.tobytes()) for key, array in tensors.items()}
+    """For comparing tensors byte for byte. The bytes of an array of strings are only addresses."""
+    return {
+        key: (array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes())
+        for key, array in tensors.items()
+    }
 
 
 def recording(name):

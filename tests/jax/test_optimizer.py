@@ -146,10 +146,13 @@ def test_lazy_is_refused_and_a_wrong_gradient_is_named():
 def test_16_bit_weights_under_apply_if_finite(dtype, pass_params):
     problem = scenarios.problem({"w": (4000,)}, np.dtype(dtype), steps=1, tiny=False)
     params, _ = train(optax.apply_if_finite(adam(0.01), 1), problem.weights, problem.gradients, pass_params)
-    expected = run_numpy(problem).weights["w"]
-    assert params["w"].dtype == dtype
-    assert (np.asarray(params["w"]) == expected).mean() > (0.99 if pass_params else 0.9)
-    np.testing.assert_allclose(params["w"].astype("f"), expected.astype("f"), rtol=0.01, atol=1e-4)
+    old = problem.weights["w"]
+    if pass_params:  # the update is the gap to NumPy's new weight
+        update = run_numpy(problem).weights["w"].astype("f") - old.astype("f")
+    else:  # it is the step itself, which a float32 weight of zero shows
+        gradients = [{"w": problem.gradients[0]["w"].astype("f")}]
+        update = run_numpy(problem._replace(weights={"w": np.zeros(4000, "f")}, gradients=gradients)).weights["w"]
+    assert_same_bits(params["w"], old + update.astype(dtype))
 
 
 def test_integer_gradients_are_taken_as_optax_takes_them():

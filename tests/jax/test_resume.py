@@ -61,3 +61,20 @@ def test_flaxs_gru_is_refused(tmp_path):
     variables = linen.RNN(linen.GRUCell(4)).init(jax.random.key(0), np.ones((1, 3, 4), "f"))
     with pytest.raises(ValueError, match="half as fast"):
         tfadam.jax.resume(variables, tmp_path / "m.keras")
+
+
+def test_match_shows_the_evidence_and_does_not_raise_for_an_open_point(tmp_path):
+    source = chain(keras, (4,), keras.layers.Dense(4, "tanh", use_bias=False), keras.layers.Dense(4, use_bias=False))
+    keras_run(source, keras.optimizers.Adam(), DATA[:1], tmp_path / "m.keras")
+    params = {name: {"kernel": np.zeros((4, 4), "f")} for name in ("Dense_0", "Dense_1")}
+    apply = lambda params, x: jax.numpy.tanh(x @ params["Dense_1"]["kernel"]) @ params["Dense_0"]["kernel"]
+
+    report = tfadam.jax.match(params, tmp_path / "m.keras", apply=apply)
+    assert {row.target: (row.source, row.evidence) for row in report} == {
+        "Dense_1/kernel": ("layers/dense/vars/0", "outputs agree"),
+        "Dense_0/kernel": ("layers/dense_1/vars/0", "outputs agree"),
+    }
+    assert report.open_points == []
+    unchecked = tfadam.jax.match(params, tmp_path / "m.keras")
+    assert {row.evidence for row in unchecked} == {"the order; unchecked"}
+    assert [point.split(":")[0] for point in unchecked.open_points] == ["- order"]

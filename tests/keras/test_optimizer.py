@@ -108,10 +108,13 @@ def test_imported_state_starts_the_moving_averages_from_the_weights():
 def test_slices_with_a_list_of_indices(options):
     def trained(optimizer):
         w = keras.Variable(np.ones((3, 2), "f"))
-        optimizer.apply([tf.IndexedSlices(tf.ones((2, 2)), [0, 2], (3, 2))], [w])
+        for size in 4.0, 0.1:  # a first step does not depend on the gradient's scale
+            optimizer.apply([tf.IndexedSlices(tf.fill((2, 2), size), [0, 2], (3, 2))], [w])
         return w.numpy()
 
-    np.testing.assert_allclose(trained(Adam(variant="keras", **options)), trained(keras.optimizers.Adam()), rtol=1e-6)
+    ours, theirs = trained(Adam(0.1, variant="keras", **options)), trained(keras.optimizers.Adam(0.1, **options))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+    assert np.allclose(ours, trained(Adam(0.1, variant="keras"))) == (not options)
 
 
 def test_a_subclass_may_wrap_update_step():

@@ -47,10 +47,15 @@ def test_averages_accumulation_frozen_layers_and_the_loss_scale_carry_on(policy,
 
     source, model = build(frozen=True), build()
     schedule = keras.optimizers.schedules.ExponentialDecay(0.01, 5, 0.5)
-    source.compile(keras.optimizers.Adam(schedule, use_ema=True, gradient_accumulation_steps=3), "mse")
+    optimizer = keras.optimizers.Adam(schedule, use_ema=True, gradient_accumulation_steps=3)
+    if policy == "mixed_float16":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=4.0, dynamic_growth_steps=4)
+    source.compile(optimizer, "mse")
     fit_losses(source, DATA[:STOP])
     source.save(tmp_path / name)
     model.compile(tfadam.keras.resume(model, tmp_path / name), "mse")
+    if policy == "mixed_float16":  # it has doubled twice in ten batches
+        assert (float(model.optimizer.dynamic_scale), int(model.optimizer.step_counter)) == (16, 2)
     assert_same_losses(fit_losses(model, DATA[STOP:]), fit_losses(source, DATA[STOP:]))
     for each in model, source:
         each.optimizer.finalize_variable_values(each.trainable_variables)
@@ -64,3 +69,23 @@ def test_into_keras_3_on_another_backend(backend, tmp_path):
     np.savez(tmp_path / "data", x=[x for x, _ in DATA[STOP:]], y=[y for _, y in DATA[STOP:]])
     printed = python(ROOT / "tests/programs/keras_resume.py", tmp_path, KERAS_BACKEND=backend)
     assert_same_losses(list(map(float, printed.split())), expected)
+
+
+def test_match_shows_what_resume_would_do_and_changes_nothing(tmp_path):
+    def build(prefix, **first):
+        layers = keras.layers.Dense(4, "tanh", name=f"{prefix}_a", **first), keras.layers.Dense(4, name=f"{prefix}_b")
+        return chain(keras, (4,), *layers)
+
+    keras_run(build("old", kernel_regularizer="l2"), keras.optimizers.Adam(), DATA[:1], tmp_path / "m.keras")
+    model = build("new")
+    before = model.get_weights()
+    report = tfadam.keras.match(model, tmp_path / "m.keras")
+    assert [(row.source, row.target) for row in report] == [
+        (f"layers/{group}/vars/{number}", variable.path)
+        for group, layer in zip(("dense", "dense_1"), model.layers)
+        for number, variable in enumerate(layer.weights)
+    ]
+    assert {(row.layout, row.evidence) for row in report} == {("as it is", "outputs agree")}
+    assert [point.split(":")[0] for point in report.open_points] == ["- regularizers"]
+    assert tfadam.keras.match(model, tmp_path / "m.keras", accept="regularizers").open_points == []
+    np.testing.assert_equal(model.get_weights(), before)

@@ -75,8 +75,10 @@ if keras.backend.backend() == "jax":
 
     gradient = np.float32([[1, 2], [0, 0], [3, 0]])
     ours, theirs = keras.Variable(np.ones((3, 2), "f")), keras.Variable(np.ones((3, 2), "f"))
-    Adam(variant="keras", clipvalue=5.0).apply([sparse.BCOO.fromdense(gradient)], [ours])
-    keras.optimizers.Adam().apply([sparse.BCOO.fromdense(gradient)], [theirs])
+    our_adam, their_adam = Adam(0.1, variant="keras", clipvalue=1.5), keras.optimizers.Adam(0.1, clipvalue=1.5)
+    for scale in 1, 0.1:  # a first step does not depend on the gradient's scale
+        our_adam.apply([sparse.BCOO.fromdense(gradient * scale)], [ours])
+        their_adam.apply([keras.ops.array(gradient * scale)], [theirs])
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-6)
 if keras.backend.backend() == "torch":
     w, seen = keras.Variable(np.ones(1 << 18, "f")), []
