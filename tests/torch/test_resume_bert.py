@@ -1,6 +1,7 @@
 """BERT, from its own names into transformers."""
 
 import numpy as np
+import pytest
 from resuming import assert_same_losses, torch_losses
 from support import ROOT
 
@@ -28,8 +29,11 @@ def test_bert_from_its_own_names_into_transformers():
     )
     model = transformers.BertForSequenceClassification(config)
     rate = lambda step: 0.01 * (step / 12 if step < 12 else 1 - step / 30)
-    optimizer = tfadam.torch.resume(
-        model, folder / "model.ckpt", lr=rate, weight_decay=0.01, global_clipnorm=1.0, accept="assumed"
+    resume = lambda accept: tfadam.torch.resume(
+        model, folder / "model.ckpt", lr=rate, weight_decay=0.01, global_clipnorm=1.0, accept=accept
     )
+    with pytest.raises(ValueError, match=r"Give 'bert\.embeddings\.word_embeddings' sparse=True"):
+        resume(accept="assumed")
+    optimizer = resume(accept=["assumed", "gradients"])  # this run looked words up by one-hot rows
     losses = torch_losses(lambda x: model(x).logits, optimizer, list(zip(recorded["words"], recorded["targets"])))
     assert_same_losses(losses, recorded["losses"])

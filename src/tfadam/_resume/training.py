@@ -25,6 +25,9 @@ _POINT_OF_TOPIC = {
     Topic.OLD_METADATA: (Word.ASSUMED, ""),
 }
 
+# BERT slices the one and multiplies the other by one-hot rows.
+_DENSE_IN_BERT = ("position_embeddings", "token_type_embeddings")
+
 
 def of_the_optimizer(state: StoredAdam, reproduced: Collection[Topic]) -> Iterator[OpenPoint]:
     for topic, sentence in record_of(state).unsupported.items():
@@ -105,7 +108,7 @@ def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Set
     dense_tables = {
         layer.name: key
         for layer in model.layers
-        if layer.traits.get("sparse") is False and (key := keys_by_name.get(layer.tensor_names()[0])) in state.m
+        if layer.traits.get("sparse") is False and (key := keys_by_name.get(layer.tensor_names()[0])) and key in state.m
     }
     if dense_tables and settings.lazy:
         yield OpenPoint(
@@ -116,12 +119,15 @@ def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Set
     # Only a TensorFlow 1 graph can show that a lookup's gradient was dense.
     has_graph = settings.variant == "tf1" and "epsilon" not in state.assumed
     sparse = record_of(state).sparse_variables
+    if settings.variant == "bert":
+        dense_tables = {name: key for name, key in dense_tables.items() if not key.endswith(_DENSE_IN_BERT)}
     clipped = [name for name, key in dense_tables.items() if key in sparse or not has_graph]
     if clipped and any(getattr(settings, limit) is not None for limit in CLIP_LIMITS):
+        exception = "" if has_graph else " Accept this if its lookup was a product with one-hot rows, as on a TPU."
         yield OpenPoint(
             Word.GRADIENTS,
-            f"The run clipped the rows of a sparse gradient before it summed repeated ones. Give {listed(clipped, 4)} "
-            "sparse=True to do the same.",
+            "The run clipped the rows of a sparse gradient before it summed repeated ones. "
+            f"Give {listed(clipped, 4)} sparse=True to do the same.{exception}",
         )
 
 
