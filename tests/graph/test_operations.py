@@ -2,6 +2,7 @@
 
 import json
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -199,15 +200,27 @@ def test_no_code_in_a_file_runs(tmp_path):
     assert (output, "unknown" in operations, (tmp_path / "ran").exists()) == (None, True, False)
 
 
-def test_a_graph_past_the_limits_is_no_architecture():
-    relu = {"class_name": "Activation", "config": {"name": "relu", "activation": "relu", "trainable": True}}
-    nested = relu
-    for _ in range(40):
-        nested = {"class_name": "Sequential", "config": {"name": "inner", "layers": [nested]}}
-    long = {"class_name": "Sequential", "config": {"layers": [relu] * 60_000}}
-    for config, message in (nested, "32 deep"), (long, "50,000 operations"):
-        with pytest.raises(_graph.UnreadableError, match=message):
-            _graph.from_keras.read(config, {}, is_keras_3=False, loss="")
+def nested(depth):
+    """As text, since `json.dumps` has a limit of its own."""
+    return '{"class_name": "Sequential", "config": {"name": "inner", "layers": [' * depth + RELU + "]}}" * depth
+
+
+RELU = '{"class_name": "Activation", "config": {"name": "relu", "activation": "relu", "trainable": true}}'
+TOO_LARGE = {
+    "deep": (nested(40), "32 deep"),
+    "as deep as JSON goes": (nested(300), "32 deep"),
+    "long": (nested(1).replace(RELU, ", ".join([RELU] * 60_000)), "50,000 operations"),
+}
+
+
+@pytest.mark.parametrize("name", TOO_LARGE)
+def test_a_graph_past_the_limits_is_no_architecture(name, tmp_path):
+    config, message = TOO_LARGE[name]
+    tf_keras.Sequential([tf_keras.Input((6,)), tf_keras.layers.Dense(2)]).save(str(tmp_path / "m.h5"))
+    with h5py.File(tmp_path / "m.h5", "r+") as file:
+        file.attrs["model_config"] = config
+    with pytest.raises(_graph.UnreadableError, match=message):
+        architecture.read(contents_of(checkpoint.read(tmp_path / "m.h5")))
 
 
 def test_inspect_shows_the_model(tmp_path, command):
