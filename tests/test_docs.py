@@ -1,39 +1,46 @@
-"""The manual's code runs, its links lead somewhere, and its reference is complete."""
+"""The manual's code runs, and its reference is up to date. `mkdocs build` checks its links."""
 
 import doctest
-import importlib
-import inspect
+import operator
 import re
+import runpy
 import shlex
 import shutil
 
+import jax
+import keras
 import nbclient
 import nbformat
+import numpy as np
+import optax
 import pytest
 import tensorflow  # noqa: F401  (it must be loaded before its devices are set up)
+import torch
 from support import ROOT
 
+import tfadam
 from tfadam._cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = ["tfadam", *(f"tfadam.{name}" for name in ("torch", "jax", "keras", "tensorflow", "checkpoint"))]
+
+
+@pytest.fixture
+def in_a_clone(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
+def test_the_code_runs(page, in_a_clone):
     exec(compile("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), page.name, "exec"), {})
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "\ntfadam " in page.read_text()], ids=lambda page: page.name
 )
-def test_the_commands_run(page, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
+def test_the_commands_run(page, in_a_clone):
     lines = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).splitlines()
     for line in lines:
         program, *arguments = shlex.split(line, comments=True)
@@ -41,34 +48,38 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
             assert main(arguments) == (1 if arguments[0] == "diff" else 0), line
 
 
-@pytest.mark.parametrize(
-    "module", ["_numpy.optimizer", "_verify.identify", "torch._optimizer", "jax._optimizer", "keras"]
-)
-def test_docstring_examples(module):
-    results = doctest.testmod(importlib.import_module(f"tfadam.{module}"))
+EXAMPLES = [
+    *("Adam", "verify", "checkpoint.read", "checkpoint.write", "torch.Adam", "torch.save", "jax.adam", "keras.Adam"),
+    *(f"{front_end}.{function}" for front_end in ("torch", "jax", "keras") for function in ("resume", "match")),
+]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_docstrings_example_runs_as_the_reference_shows_it(name, in_a_clone):
+    """It gets only the name itself, and the usual imports."""
+    public = operator.attrgetter(name)(tfadam)
+    names = {public.__name__: public, "np": np, "torch": torch, "nn": torch.nn, "keras": keras}
+    names |= {"jax": jax, "jnp": jax.numpy, "optax": optax}
+    example = doctest.DocTestParser().get_doctest(public.__doc__, names, name, filename=None, lineno=None)
+    results = doctest.DocTestRunner().run(example)
     assert results.attempted
     assert not results.failed
 
 
-def test_links():
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            file = page.parent / target if target else page
-            assert file.exists()
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.M)
-                assert anchor.replace("-", " ") in headings
+def test_the_reference_is_that_of_todays_docstrings():
+    page = runpy.run_path(str(ROOT / "scripts/write_reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == page, "Run scripts/write_reference.py."
+    assert page.count("```pycon") == len(EXAMPLES)
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_the_reference_has_every_public_name_and_argument(name):
-    module, text = importlib.import_module(name), (ROOT / "docs/reference.md").read_text()
-    options, section = (text.split(f"## {title}\n")[1].split("\n## ")[0] for title in ("Options", f"`{name}`"))
-    for public in module.__all__:
-        assert f"`{public}" in section
-        if f"`{public}(" in section:
-            arguments = set(inspect.signature(getattr(module, public)).parameters) - {"kwargs"}
-            assert arguments <= set(re.findall(r"\w+", options + section))
+def test_the_paths_that_the_internals_name_exist():
+    text = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("internals.md", "internals-resume.md", "contributing.md")
+    )
+    files = [path.as_posix() for top in ("src", "tests", "scripts") for path in (ROOT / top).rglob("*.py")]
+    named = set(re.findall(r"`([\w/]+\.py)`", text))
+    assert len(named) > 30
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 def test_the_tutorial_runs_and_is_committed_with_its_outputs():

@@ -23,9 +23,11 @@ class AdamState:
     """All that Adam remembers, in NumPy arrays.
 
     Attributes:
-        m, v: The first and second moments, by variable name.
-        beta1_power, beta2_power: TensorFlow's running products, beta ** (step + 1). None where
-            only the count is known; an optimizer that imports the state replays them.
+        m: The first moments, by variable name.
+        v: The second moments, by variable name.
+        beta1_power: TensorFlow's running product, beta1 ** (step + 1). None where only the count is known;
+            an optimizer that imports the state replays it.
+        beta2_power: The same for beta2.
         step: The number of steps taken, or None where it cannot be known.
         vhat: AMSGrad's running maximum of v, or None without AMSGrad.
     """

@@ -25,7 +25,7 @@ _Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
     """`tf.train.AdamOptimizer`, with the same arguments, variables, checkpoints and bits.
 
-    It also takes Keras 3 variables.
+    It also takes Keras 3 variables. As in TensorFlow, a callable setting takes no argument.
 
     Args:
         lazy: Update only the rows that a sparse gradient names, as `tf.contrib.opt.LazyAdamOptimizer`.

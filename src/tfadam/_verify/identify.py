@@ -37,6 +37,9 @@ def verify(step: _Step) -> dict[str, Agreement]:
     `step(weights, gradient, state, learning_rate)` returns the new weights and state. The arrays are
     float32 vectors, and `state` is None at the first step. Use betas 0.9 and 0.999, and your usual epsilon.
 
+    Each result has `matches`; `departs_at`, the first step whose weights break the variant's promise; and `ulps`,
+    the largest distance over the run.
+
     >>> def descend(w, g, state, learning_rate):
     ...     return w - learning_rate * g, None
     >>> verify(descend)["tf1"].departs_at

@@ -28,6 +28,8 @@ from tfadam.checkpoint._tensors import StoredTensor, Tensors
 class StoredAdam(AdamState):
     """An `AdamState` in a checkpoint. Its moments are keyed by their variable, and read when looked up.
 
+    Its powers are None if the file has only the count, and does not state the betas.
+
     Attributes:
         name: The key of its `beta1_power`, or its path in the file.
         settings: Keywords for `tfadam.Adam`. `learning_rate` is there only if it is stored: as a number, or as a
@@ -80,7 +82,7 @@ class Checkpoint:
 
     @property
     def optimizers(self) -> list[StoredAdam]:
-        """Each Adam optimizer. It warns if some moments are `unpaired`, or may be paired wrongly."""
+        """Lists each Adam optimizer. It warns if some moments are `unpaired`, or may belong to other weights."""
         if self.unpaired or any(Topic.PAIRING in adam.unsupported for adam in self._contents.inventory.optimizers):
             warnings.warn(f"{self.path}: {' '.join(self.notes)}", Caution, stacklevel=2)
         return list(self._contents.optimizers)
@@ -125,6 +127,13 @@ def read(
     """Opens a TensorFlow, Keras or safetensors checkpoint by its prefix, any of its files, or its folder.
 
     The keywords supply what a file cannot tell.
+
+    >>> checkpoint = read("examples/run/model.ckpt")
+    >>> checkpoint.weights["dense/kernel"].shape
+    (144, 3)
+    >>> (adam,) = checkpoint.optimizers
+    >>> adam.step, adam.settings["variant"], adam.m["dense/kernel"].shape
+    (10, 'tf1', (144, 3))
 
     Args:
         betas: Those of the run, for optimizers whose own are not stored.

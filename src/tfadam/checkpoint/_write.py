@@ -31,9 +31,18 @@ def write(
 
     It is name-based, for a `Saver`, unless the weights come from an object-based checkpoint.
 
+    >>> import tfadam
+    >>> weights = {"w": np.ones(2, np.float32)}
+    >>> optimizer = tfadam.Adam(weights)
+    >>> optimizer.step({"w": [3.0, -4.0]})
+    >>> write("out/model.ckpt", weights, optimizer.export_state())
+    >>> sorted(tfadam.checkpoint.read("out/model.ckpt").tensors)
+    ['beta1_power', 'beta2_power', 'w', 'w/Adam', 'w/Adam_1']
+
     Args:
         weights: Arrays by variable name. Include all that the graph has, such as `global_step`.
         state: That of each optimizer, in the order of their creation. Moments take their variable's dtype.
+            AMSGrad's are refused, since TensorFlow 1 has no slot for them.
         like: The stored optimizer, or one for each state, whose names to use. Without it they are
             `w/Adam`, `w/Adam_1` and `beta1_power`, which a graph with scopes does not find.
         force: Replace a checkpoint at `prefix`, and remove a `.meta` of another run there.

@@ -131,6 +131,7 @@ def adam(
     Args:
         mask: Which parameters decay: a tree of booleans, a prefix of one, or a function of the parameters.
         eps_root, mu_dtype: optax's arguments. They take only TensorFlow's values: 0, and the moments' own dtype.
+        lazy: It is refused, since JAX has no sparse gradients.
     """
     settings = Settings.from_arguments(locals(), beta1=b1, beta2=b2, epsilon=eps)
     if lazy:

@@ -271,6 +271,7 @@ class AdamW(Adam):
     """`Adam` with `variant="keras"`, under the signature and the defaults of `torch.optim.AdamW`.
 
     The decay is scaled by the learning rate, as in torch. Epsilon is added to the uncorrected root, as in TensorFlow.
+    `differentiable=True` is refused.
     """
 
     def __init__(

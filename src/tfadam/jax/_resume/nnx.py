@@ -28,6 +28,7 @@ def resume_nnx(
     """Loads a run's weights and statistics into `module`, and returns the `nnx.Optimizer` that continues it.
 
     Its `wrt` is `nnx.Param`. `tfadam.torch.resume` describes the arguments. Variables are named as "linear/kernel".
+    It needs flax.
     """
     if not isinstance(module, nnx.Module):
         raise TypeError(f"the module is a {type(module).__name__}, but must be an nnx.Module. For a tree, use resume.")

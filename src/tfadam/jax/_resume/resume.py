@@ -37,6 +37,14 @@ def resume(
     `params` and `batch_stats`, in one dict. The transformation leaves alone whatever the run did not train.
     `apply(params, *example)` computes the outputs in inference, and lets the port be checked by numbers.
     `tfadam.torch.resume` describes the other arguments.
+
+    >>> from flax import linen
+    >>> flatten = lambda x: x.reshape(len(x), -1)
+    >>> model = linen.Sequential([linen.Conv(4, (3, 3), padding="VALID"), linen.relu, flatten, linen.Dense(3)])
+    >>> params = model.init(jax.random.key(0), np.zeros((1, 8, 8, 1)))
+    >>> params, adam, opt_state = resume(params, "examples/run/model.h5", apply=model.apply)
+    >>> int(opt_state.count)
+    10
     """
     prepared = prepare_run(
         path,
@@ -64,7 +72,14 @@ def match(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Report:
-    """Returns the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    """Returns the table that `resume` would follow, as `tfadam.torch.match` does.
+
+    >>> shapes = {"conv": (3, 3, 1, 4), "head": (144, 3)}
+    >>> params = {name: {"kernel": np.zeros(shape), "bias": np.zeros(shape[-1])} for name, shape in shapes.items()}
+    >>> row = match(params, "examples/run/model.ckpt")[-1]
+    >>> row.source, row.target
+    ('dense/kernel', 'head/kernel')
+    """
     return prepare_run(
         path,
         describe(params, apply, example),

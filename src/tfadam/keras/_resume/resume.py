@@ -32,6 +32,12 @@ def resume(
 
     It is an `Adam`; for a `mixed_float16` model, inside the `LossScaleOptimizer` that `compile` would add.
     `tfadam.torch.resume` describes the arguments. Variables are named by their `path`.
+
+    >>> from keras.layers import Conv2D, Dense, Flatten
+    >>> model = keras.Sequential([keras.Input((8, 8, 1)), Conv2D(4, 3, activation="relu"), Flatten(), Dense(3)])
+    >>> model.compile(resume(model, "examples/run/model.h5"), "mse")
+    >>> int(model.optimizer.iterations)
+    10
     """
     described = describe(model, example, needs_whole_example=expected is not None)
     prepared = prepare_run(
@@ -73,7 +79,13 @@ def match(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Report:
-    """Returns the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    """Returns the table that `resume` would follow, as `tfadam.torch.match` does.
+
+    >>> from keras.layers import Conv2D, Dense, Flatten
+    >>> model = keras.Sequential([keras.Input((8, 8, 1)), Conv2D(4, 3, activation="relu"), Flatten(), Dense(3)])
+    >>> {row.evidence for row in match(model, "examples/run/model.h5")}
+    {'outputs agree'}
+    """
     return prepare_run(
         path,
         describe(model, example, needs_whole_example=expected is not None).model,

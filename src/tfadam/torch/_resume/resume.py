@@ -31,6 +31,11 @@ def resume(
     What the run did not train is frozen. If the run may go on differently, one ValueError lists every open point,
     and nothing changes.
 
+    >>> model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+    >>> optimizer = resume(model, "examples/run/model.h5")
+    >>> optimizer.export_state().step
+    10
+
     Args:
         path: Anything that `tfadam.checkpoint.read` takes, its result, or one of that result's optimizers.
         example: An input, or a tuple or dict of inputs, for one forward pass that changes nothing. The port
@@ -75,7 +80,19 @@ def match(
     layouts: Layouts | None = None,
     **settings: Any,
 ) -> Report:
-    """Returns the table of source, target, layout and evidence that `resume` would follow, with its open points."""
+    """Returns the table that `resume` would follow, and changes nothing. It takes the same arguments.
+
+    The table is a sequence of rows with `source`, `target`, `layout` and `evidence`. It prints with what is
+    unchecked, and with the open points, for which it does not raise.
+
+    >>> model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+    >>> for row in match(model, "examples/run/model.ckpt"):
+    ...     print(f"{row.source} -> {row.target}: {row.evidence}")
+    conv/kernel -> 0.weight: outputs agree
+    conv/bias -> 0.bias: outputs agree
+    dense/kernel -> 3.weight: outputs agree
+    dense/bias -> 3.bias: outputs agree
+    """
     return prepare_run(
         path,
         describe(model, example, needs_whole_example=expected is not None).model,

@@ -36,6 +36,15 @@ def save(
     Tensors that the model lacks are copied from `like`. The powers, the counters and `global_step` advance, and
     the rate and the betas are written where `like` has variables for them.
 
+    >>> import tfadam
+    >>> model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+    >>> optimizer = tfadam.torch.resume(model, "examples/run/model.ckpt")
+    >>> model(torch.ones(1, 1, 8, 8)).sum().backward()
+    >>> optimizer.step()
+    >>> save(model, optimizer, "back/model.ckpt", like="examples/run/model.ckpt")
+    >>> print(tfadam.checkpoint.read("back/model.ckpt").tensors["global_step"])
+    11
+
     Args:
         like: A name-based or object-based checkpoint, as `resume` takes it.
         example, names, layouts: As for `resume`. A model that was resumed from `like` does not need them again.
