@@ -172,6 +172,17 @@ def test_damage_to_other_formats_ends_in_a_checkpoint_error_or_is_harmless(name,
             assert found == contents(datasets_in(path) if path.suffix == ".h5" else checkpoint.read(ODD / name).tensors)
 
 
+def test_a_damaged_type_is_an_error_and_a_ragged_attribute_is_not(tmp_path):
+    path = shutil.copy(ODD / "keras1-adam/model.h5", tmp_path)
+    with h5py.File(path, "r+") as file:
+        file.attrs.create("own", np.array([np.ones(1), np.ones(2)], object), dtype=h5py.vlen_dtype("f8"))
+    assert checkpoint.read(path).optimizers
+    data = Path(path).read_bytes()
+    Path(path).write_bytes(data.replace(b"training_config\0\x19\x01", b"training_config\0\x19\x05"))
+    with pytest.raises(checkpoint.CheckpointError, match="'training_config' has an impossible type"):
+        checkpoint.read(path)
+
+
 def datasets_in(path):
     with h5py.File(path) as file:
         keys = []

@@ -81,7 +81,18 @@ def listing(file: File) -> Listing:
 
 
 def _attributes(group: "h5py.Group") -> _json.Object:
+    for name in group.attrs:
+        _check_type(name, group.attrs.get_id(name).get_type())
     return {name: _plain(value) for name, value in group.attrs.items()}
+
+
+def _check_type(name: str, stored_type: "h5py.h5t.TypeID") -> None:
+    """Refuses a type of variable length that is neither text nor a sequence, since HDF5 crashes on reading one."""
+    import h5py
+
+    # Text has a class of its own here. In the encoding, these four bits are 0 for a sequence.
+    if stored_type.get_class() == h5py.h5t.VLEN and stored_type.encode()[3] & 0x0F:
+        raise ValueError(f"the attribute {name!r} has an impossible type")
 
 
 def _plain(value: object) -> object:
