@@ -1,9 +1,11 @@
-"""TensorFlow's ops as nodes."""
+"""TensorFlow's ops as nodes. An op that needs no translation is named above its function, by `@tensorflow_op`."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfadam._graph.graph import Node
+from tfadam._graph.operations import registry
 
 # These only state dtypes, counts, or how to compute.
 _WITHOUT_EFFECT = frozenset({
@@ -28,46 +30,39 @@ def _same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
-_PLAIN = {
+def _declared(function: Callable[..., object]) -> Translation:
+    """Returns the translation that `@tensorflow_op` implies."""
+    attributes = inspect.getfullargspec(function).kwonlyargs
+    return Translation(registry.name_of(function), attributes=_same(*attributes))
+
+
+_ELEMENTWISE = {
     "Add": "add", "AddV2": "add", "AddN": "add", "Sub": "subtract", "Mul": "multiply", "RealDiv": "divide",
-    "Div": "divide", "FloorDiv": "floor_divide", "FloorMod": "mod", "Pow": "power", "Neg": "negative", "Abs": "abs",
-    "Square": "square", "Sqrt": "sqrt", "Rsqrt": "rsqrt", "Exp": "exp", "Log": "log", "Log1p": "log1p", "Erf": "erf",
-    "Erfc": "erfc", "Reciprocal": "reciprocal", "Floor": "floor", "Sign": "sign", "Sin": "sin", "Cos": "cos",
-    "Maximum": "maximum", "Minimum": "minimum", "SquaredDifference": "squared_difference", "ClipByValue": "clip",
-    "Equal": "equal", "NotEqual": "not_equal", "Less": "less", "LessEqual": "less_equal", "Greater": "greater",
-    "GreaterEqual": "greater_equal", "LogicalAnd": "logical_and", "LogicalOr": "logical_or",
-    "LogicalNot": "logical_not", "Select": "select", "SelectV2": "where", "ZerosLike": "zeros_like",
-    "OnesLike": "ones_like", "Relu": "relu", "Relu6": "relu6", "Elu": "elu", "Selu": "selu", "Tanh": "tanh",
-    "Sigmoid": "sigmoid", "Softplus": "softplus", "Softsign": "softsign", "Softmax": "softmax",
-    "LogSoftmax": "log_softmax", "Shape": "shape", "Reshape": "reshape", "Transpose": "transpose",
-    "ExpandDims": "expand_dims", "Slice": "slice", "ReverseV2": "reverse", "Pad": "pad", "PadV2": "pad", "Tile": "tile",
-    "DivNoNan": "divide_no_nan",
-    "Fill": "fill", "Range": "range", "SpaceToBatchND": "space_to_batch", "BatchToSpaceND": "batch_to_space",
+    "Div": "divide", "DivNoNan": "divide_no_nan", "FloorDiv": "floor_divide", "FloorMod": "mod", "Pow": "power",
+    "Neg": "negative", "Abs": "abs", "Square": "square", "Sqrt": "sqrt", "Rsqrt": "rsqrt", "Exp": "exp", "Log": "log",
+    "Log1p": "log1p", "Reciprocal": "reciprocal", "Floor": "floor", "Sign": "sign", "Sin": "sin", "Cos": "cos",
+    "Tanh": "tanh", "Maximum": "maximum", "Minimum": "minimum", "SquaredDifference": "squared_difference",
+    "ClipByValue": "clip", "Equal": "equal", "NotEqual": "not_equal", "Less": "less", "LessEqual": "less_equal",
+    "Greater": "greater", "GreaterEqual": "greater_equal", "LogicalAnd": "logical_and", "LogicalOr": "logical_or",
+    "LogicalNot": "logical_not", "SelectV2": "where", "ZerosLike": "zeros_like", "OnesLike": "ones_like",
 }  # fmt: skip
 _RESIZE = _same("align_corners", "half_pixel_centers")
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "Any", "All")
 _ADJOINTS = {"adj_x": "transpose_a", "adj_y": "transpose_b"}
-_SLICE_MASKS = _same("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 TRANSLATIONS = {
-    **{theirs: Translation(ours) for theirs, ours in _PLAIN.items()},
+    **{theirs: _declared(function) for theirs, function in registry.FUNCTION_OF_TENSORFLOW_OP.items()},
+    **{theirs: Translation(ours) for theirs, ours in _ELEMENTWISE.items()},
     **{name: Translation(name.lower(), attributes={"keep_dims": "keepdims"}) for name in _REDUCTIONS},
     **dict.fromkeys(("BatchMatMul", "BatchMatMulV2"), Translation("matmul", attributes=_ADJOINTS)),
     **dict.fromkeys(("Gather", "GatherV2", "ResourceGather"), Translation("embedding", ["embeddings", "", "axis"])),
-    "MatMul": Translation("matmul", attributes=_same("transpose_a", "transpose_b")),
-    "Einsum": Translation("einsum", attributes=_same("equation")),
     "LeakyRelu": Translation("leaky_relu", attributes={"alpha": "negative_slope"}),
-    "LRN": Translation("local_response_norm", attributes=_same("depth_radius", "bias", "alpha", "beta")),
     "Cast": Translation("cast", attributes={"DstT": "dtype"}),
     "Squeeze": Translation("squeeze", attributes={"squeeze_dims": "axis"}),
-    "Pack": Translation("stack", attributes=_same("axis")),
     "Unpack": Translation("unstack", attributes=_same("axis"), has_several_outputs=True),
     "Concat": Translation("concatenate", ["axis"]),
     "Split": Translation("split", ["axis"], {"num_split": "count"}, has_several_outputs=True),
     "SplitV": Translation("split", ["", "sizes", "axis"], {"num_split": "count"}, has_several_outputs=True),
-    "StridedSlice": Translation("strided_slice", attributes=_SLICE_MASKS),
-    "MirrorPad": Translation("pad", attributes=_same("mode")),
     "BroadcastTo": Translation("fill", ["value"]),
-    "OneHot": Translation("one_hot", attributes=_same("axis")),
     "ResizeNearestNeighbor": Translation("resize", ["", "size"], _RESIZE, {"method": "nearest"}),
     "ResizeBilinear": Translation("resize", ["", "size"], _RESIZE, {"method": "bilinear"}),
 }  # fmt: skip

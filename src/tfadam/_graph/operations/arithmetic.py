@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 
-from tfadam._graph.operations.registry import OPERATIONS, checked, operation
+from tfadam._graph.operations.registry import OPERATIONS, checked, operation, tensorflow_op
 from tfadam._state import Array
 
 
@@ -76,13 +76,13 @@ def rescale(x: Array, scale: npt.ArrayLike = 1.0, offset: npt.ArrayLike = 0.0) -
     return x * np.asarray(scale, np.float32) + np.asarray(offset, np.float32)
 
 
-@operation
+@tensorflow_op("Select")
 def select(condition: Array, if_true: Array, if_false: Array) -> Array:
     """Computes TensorFlow 1's `where`, whose condition may be a vector over the first axis."""
     return np.where(condition.reshape(condition.shape + (1,) * (if_true.ndim - condition.ndim)), if_true, if_false)
 
 
-@operation
+@tensorflow_op("Relu")
 def relu(x: Array, max_value: float | None = None, negative_slope: float = 0.0, threshold: float = 0.0) -> Array:
     rectified = (
         np.where(x > threshold, x, negative_slope * (x - threshold)) if negative_slope or threshold else x.clip(0)
@@ -90,7 +90,7 @@ def relu(x: Array, max_value: float | None = None, negative_slope: float = 0.0, 
     return rectified if max_value is None else np.minimum(rectified, np.float32(max_value))
 
 
-@operation
+@tensorflow_op("Relu6")
 def relu6(x: Array) -> Array:
     return x.clip(0, 6)
 
@@ -105,17 +105,17 @@ def prelu(x: Array, alpha: Array) -> Array:
     return np.where(x > 0, x, x * alpha)
 
 
-@operation
+@tensorflow_op("Elu")
 def elu(x: Array, alpha: float = 1.0) -> Array:
     return np.where(x > 0, x, alpha * np.expm1(x))
 
 
-@operation
+@tensorflow_op("Selu")
 def selu(x: Array) -> Array:
     return 1.0507009873554805 * elu(x, alpha=1.6732632423543772)
 
 
-@operation
+@tensorflow_op("Sigmoid")
 def sigmoid(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
@@ -136,12 +136,12 @@ def silu(x: Array) -> Array:
     return x * sigmoid(x)
 
 
-@operation
+@tensorflow_op("Softplus")
 def softplus(x: Array) -> Array:
     return np.logaddexp(x, 0)
 
 
-@operation
+@tensorflow_op("Softsign")
 def softsign(x: Array) -> Array:
     return x / (1 + np.abs(x))
 
@@ -151,7 +151,7 @@ def mish(x: Array) -> Array:
     return x * np.tanh(softplus(x))
 
 
-@operation
+@tensorflow_op("Erf")
 def erf(x: Array) -> Array:
     """Computes the error function by formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
     t = 1 / (1 + 0.3275911 * np.abs(x, dtype=np.float64))
@@ -159,7 +159,7 @@ def erf(x: Array) -> Array:
     return np.sign(x) * (1 - series * np.exp(-np.square(x, dtype=np.float64)))
 
 
-@operation
+@tensorflow_op("Erfc")
 def erfc(x: Array) -> Array:
     return 1 - erf(x)
 
@@ -171,13 +171,13 @@ def gelu(x: Array, approximate: bool = False) -> Array:
     return x / 2 * (1 + erf(x / 2**0.5))
 
 
-@operation
+@tensorflow_op("LogSoftmax")
 def log_softmax(x: Array, axis: int = -1) -> Array:
     shifted = x - x.max(axis, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-@operation
+@tensorflow_op("Softmax")
 def softmax(x: Array, axis: int = -1) -> Array:
     exponentials = np.exp(x - x.max(axis, keepdims=True))
     return exponentials / exponentials.sum(axis, keepdims=True)

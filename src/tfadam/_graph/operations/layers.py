@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tfadam._graph.operations.arithmetic import softmax
-from tfadam._graph.operations.registry import checked, operation
+from tfadam._graph.operations.registry import checked, operation, tensorflow_op
 from tfadam._state import Array
 
 
@@ -18,15 +18,15 @@ def dense(x: Array, kernel: Array, bias: Array | None = None, axes: int = 1) -> 
     return with_bias(np.tensordot(x.astype(np.float32, copy=False), kernel, axes), bias)
 
 
-@operation
-def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
+@tensorflow_op("MatMul")
+def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
     a, b = a.swapaxes(-1, -2) if transpose_a else a, b.swapaxes(-1, -2) if transpose_b else b
     checked([*a.shape[:-1], b.shape[-1]])
     return a @ b
 
 
-@operation
-def einsum(a: Array, kernel: Array, equation: str, bias: Array | None = None) -> Array:
+@tensorflow_op("Einsum")
+def einsum(a: Array, kernel: Array, bias: Array | None = None, *, equation: str) -> Array:
     # Two operands can give at most their outer product.
     checked([a.size * kernel.size // max(*a.shape, *kernel.shape, 1) ** 2])
     return with_bias(np.einsum(equation, a, kernel, optimize=True), bias)
@@ -104,9 +104,9 @@ def group_norm(x: Array, groups: int, epsilon: float, gamma: Array | None = None
     return normalized * _along(x, (-1,), gamma, 1) + _along(x, (-1,), beta, 0)
 
 
-@operation
+@tensorflow_op("LRN")
 def local_response_norm(
-    x: Array, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
+    x: Array, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
 ) -> Array:
     channels = np.arange(checked(x.shape[-1:] * 2)[0])
     is_near = (np.abs(channels[:, None] - channels) <= depth_radius).astype(np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tfadam._graph.operations.registry import checked, operation
+from tfadam._graph.operations.registry import checked, operation, tensorflow_op
 from tfadam._state import Array
 
 
@@ -21,12 +21,12 @@ def item(values: tuple[Array, ...], number: int) -> Array:
     return values[number]
 
 
-@operation
+@tensorflow_op("Shape")
 def shape(x: Array) -> Array:
     return np.array(x.shape, np.int64)
 
 
-@operation
+@tensorflow_op("Reshape")
 def reshape(x: Array, shape: npt.ArrayLike, keeps_batch: bool = False) -> Array:
     sizes = [len(x), *_integers(shape)] if keeps_batch else _integers(shape)
     if sizes and -1 not in sizes and math.prod(sizes) != x.size:  # the run's batch size is baked in
@@ -34,7 +34,7 @@ def reshape(x: Array, shape: npt.ArrayLike, keeps_batch: bool = False) -> Array:
     return x.reshape(sizes)
 
 
-@operation
+@tensorflow_op("Transpose")
 def transpose(x: Array, axes: npt.ArrayLike | None = None) -> Array:
     return x.transpose(None if axes is None else _integers(axes))
 
@@ -44,7 +44,7 @@ def move_axis(x: Array, source: int, destination: int) -> Array:
     return np.moveaxis(x, source, destination)
 
 
-@operation
+@tensorflow_op("ExpandDims")
 def expand_dims(x: Array, axis: npt.ArrayLike) -> Array:
     return np.expand_dims(x, _integers(axis))
 
@@ -60,7 +60,7 @@ def concatenate(*parts: Array, axis: npt.ArrayLike = -1) -> Array:
     return np.concatenate(parts, _integers(axis)[0])
 
 
-@operation
+@tensorflow_op("Pack")
 def stack(*parts: Array, axis: int = 0) -> Array:
     checked([sum(part.size for part in parts)])
     return np.stack(parts, axis)
@@ -79,17 +79,18 @@ def split(x: Array, axis: npt.ArrayLike, count: int = 0, sizes: npt.ArrayLike = 
     return tuple(np.split(x, np.cumsum(lengths)[:-1] if lengths else min(count, x.shape[axis] + 1), axis))
 
 
-@operation
+@tensorflow_op("Slice")
 def slice_(x: Array, begin: npt.ArrayLike, size: npt.ArrayLike) -> Array:
     return x[tuple(slice(start, None if n < 0 else start + n) for start, n in zip(_integers(begin), _integers(size)))]
 
 
-@operation
+@tensorflow_op("StridedSlice")
 def strided_slice(
     x: Array,
     begin: Array,
     end: Array,
     strides: Array,
+    *,
     begin_mask: int = 0,
     end_mask: int = 0,
     ellipsis_mask: int = 0,
@@ -115,13 +116,13 @@ def subscript(x: Array, index: Sequence[Any]) -> Array:
     return x[tuple(index)]
 
 
-@operation
+@tensorflow_op("ReverseV2")
 def reverse(x: Array, axis: npt.ArrayLike) -> Array:
     return np.flip(x, tuple(_integers(axis)))
 
 
-@operation
-def pad(x: Array, widths: npt.ArrayLike, value: npt.ArrayLike = 0, mode: str = "constant") -> Array:
+@tensorflow_op("Pad", "PadV2", "MirrorPad")
+def pad(x: Array, widths: npt.ArrayLike, value: npt.ArrayLike = 0, *, mode: str = "constant") -> Array:
     pairs = np.reshape(_integers(widths), (x.ndim, 2))
     checked(pairs.sum(axis=1) + x.shape)
     if mode.lower() == "constant":
@@ -135,25 +136,25 @@ def crop(x: Array, widths: npt.ArrayLike) -> Array:
     return x[tuple(slice(before, size - after) for size, (before, after) in zip(x.shape, pairs))]
 
 
-@operation
+@tensorflow_op("Tile")
 def tile(x: Array, multiples: npt.ArrayLike) -> Array:
     checked([x.size, *_integers(multiples)])
     return np.tile(x, _integers(multiples))
 
 
-@operation
+@tensorflow_op("Fill")
 def fill(shape: Array, value: Array) -> Array:
     return np.broadcast_to(value, checked(_integers(shape)))
 
 
-@operation
+@tensorflow_op("Range")
 def range_(start: Array, stop: Array, step: Array) -> Array:
     checked([int((stop - start) / step)])
     return np.arange(start.item(), stop.item(), step.item(), dtype=start.dtype)
 
 
-@operation
-def one_hot(ids: Array, depth: Array, on: Array, off: Array, axis: int = -1) -> Array:
+@tensorflow_op("OneHot")
+def one_hot(ids: Array, depth: Array, on: Array, off: Array, *, axis: int = -1) -> Array:
     checked([ids.size, int(depth)])
     return np.moveaxis(np.where(ids[..., None] == np.arange(int(depth)), on, off), -1, axis)
 
@@ -174,7 +175,7 @@ def space_to_depth(x: Array, block_size: int) -> Array:
     return blocks.reshape(batch, height // block_size, width // block_size, -1)
 
 
-@operation
+@tensorflow_op("SpaceToBatchND")
 def space_to_batch(x: Array, blocks: Array, paddings: Array) -> Array:
     """Moves blocks of an image into the batch.
 
@@ -187,7 +188,7 @@ def space_to_batch(x: Array, blocks: Array, paddings: Array) -> Array:
     return np.moveaxis(x, range(2, 2 * rank + 1, 2), range(rank)).reshape(-1, *coarse, *rest)
 
 
-@operation
+@tensorflow_op("BatchToSpaceND")
 def batch_to_space(x: Array, blocks: Array, crops: Array) -> Array:
     rank = len(blocks)
     coarse, rest = x.shape[1 : rank + 1], x.shape[rank + 1 :]
