@@ -1,12 +1,14 @@
 """Run the benchmarks, print a Markdown table, and draw a chart.
 
-Each suite gets a process. Inside it, tfadam and its peers take turns.
+Each suite gets a process. Inside it, tfadam and its peers take turns. A ratio that is below the floor
+which the project holds itself to is named after the table, so that a slowdown is noticed.
 """
 
 import argparse
 import importlib
 import multiprocessing
 import os
+import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -29,11 +31,8 @@ def amount(value, unit):
 
 
 def line(row):
-    floor = "" if row.floor is None else f"{row.floor:g}"
-    if row.floor is not None and row.ratio < row.floor:
-        floor += " **missed**"
     measured = (amount(row.ours, row.unit), amount(row.theirs, row.unit), f"{row.ratio:.2f}")
-    return f"| {' | '.join((row.front_end, row.work, row.peer, *measured, floor))} |"
+    return f"| {' | '.join((row.front_end, row.work, row.peer, *measured))} |"
 
 
 def against_the_strongest_peer(rows):
@@ -71,13 +70,18 @@ def main():
     parser.add_argument("--chart", default="benchmarks.png", help="where to save the chart")
     arguments = parser.parse_args()
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    print("| Front end | Work | Against | tfadam | Peer | Ratio | Floor |\n|---|---|---|--:|--:|--:|--:|")
+    print("| Front end | Work | Against | tfadam | Peer | Ratio |\n|---|---|---|--:|--:|--:|")
     rows = []
     for suite in arguments.suites:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             for row in process.submit(measure, suite).result():
                 rows.append(row)
                 print(line(row), flush=True)
+    for row in rows:
+        if row.floor is not None and row.ratio < row.floor:
+            print(
+                f"Below its floor of {row.floor:.3g}: {row.front_end}, {row.work}, against {row.peer}.", file=sys.stderr
+            )
     if groups := against_the_strongest_peer(rows):
         draw(groups, arguments.chart)
 

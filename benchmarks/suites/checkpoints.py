@@ -43,7 +43,9 @@ def rows():
         output = folder / "output"
         output.mkdir()
         peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *TFADAM, "inspect", source]))
-        yield Row("command", "inspect, 1.5 GB, peak memory", "the budget", peak, 100e6, floor=1, unit="B")
+        yield Row(
+            "command", "inspect, 1.5 GB, peak memory", "the largest tensor", peak, largest, largest / 100e6, unit="B"
+        )
 
         def afresh(*words):
             """Both sides first delete the last output, so that neither inherits the other's page cache."""
@@ -62,6 +64,4 @@ def rows():
         ):
             yield from compare("command", work, afresh(*TFADAM, *words), {"cp": copy}, {"cp": 0.5}, rounds=5)
             peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *TFADAM, *words]))
-            yield Row(
-                "command", f"{work}, peak memory", "largest tensor and 300 MB", peak, largest + 300e6, floor=1, unit="B"
-            )
+            yield Row("command", f"{work}, peak memory", "the largest tensor", peak, largest, floor=1, unit="B")

@@ -14,9 +14,10 @@ def bytes_per_parameter(optimizer):
 
 
 def rows():
-    for case, (options, budget) in CASES.items():
+    fused = 28  # it reads w, m, v and the gradient, and writes the first three
+    for case, (options, most) in CASES.items():
         ours = round(bytes_per_parameter(Adam(meta_parameters(SHAPES), **options)), 2)
-        yield Row("torch on a device", case, "the budget", ours, budget, floor=1, unit="B/parameter")
+        yield Row("torch on a device", case, "plain fused Adam", ours, fused, floor=fused / most, unit="B/parameter")
     exact = bytes_per_parameter(Adam(meta_parameters(SHAPES), fused=False))
     foreach = bytes_per_parameter(torch.optim.Adam(meta_parameters(SHAPES), foreach=True))
     yield Row("torch on a device", "plain, fused=False", "foreach Adam", exact, foreach, unit="B/parameter")

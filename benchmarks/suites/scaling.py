@@ -75,10 +75,12 @@ def rows():
     yield Row(
         "NumPy",
         "import to first step, warm",
-        "the budget",
+        "the aim of 1.5 s",
         statistics.median(warm),
         1.5,
         floor=1,
         is_like_for_like=False,
     )
-    yield Row("NumPy", "import to first step, cold", "the warm budget", cold, 1.5, is_like_for_like=False)
+    yield Row(
+        "NumPy", "import to first step, cold", "the same, warm", cold, statistics.median(warm), is_like_for_like=False
+    )

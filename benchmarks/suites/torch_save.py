@@ -22,4 +22,4 @@ def rows():
         resume = lambda: tfadam.torch.resume(model, like, lr=0.001, accept="assumed")
         optimizer = resume()
         save = lambda: tfadam.torch.save(model, optimizer, Path(folder, "back/model"), like=like, force=True)
-        yield from compare("command", "torch.save, 1 GB", save, {"resume": resume}, {"resume": 0.7})
+        yield from compare("command", "tfadam.torch.save, 1 GB", save, {"resume": resume}, {"resume": 0.7})

@@ -80,7 +80,9 @@ def rows():
     yield from compare("torch", "GPT-2, global clipping", ours.step, {peer: theirs}, {peer: 1.35})
 
     peers = {"fused Adam": step_on_a_new_half(torch.optim.Adam, fused=True)}
-    yield from compare("torch", "200 tensors, a new half", step_on_a_new_half(Adam), peers, {"fused Adam": 1.5})
+    yield from compare(
+        "torch", "200 tensors, a new half with gradients", step_on_a_new_half(Adam), peers, {"fused Adam": 1.5}
+    )
 
     sparse = {"SparseAdam": table_step(torch.optim.SparseAdam)}
     yield from compare("torch", "lazy table", table_step(Adam, lazy=True), sparse, {"SparseAdam": 3})
