@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 import torch
 from networks import Net, dense_in_a_session
 from resuming import STOP, assert_same_losses, batches, session_run, torch_losses
@@ -160,3 +161,19 @@ def test_a_partitioned_embedding_with_only_sparse_updates(strategy, tmp_path, co
     with pytest.raises(ValueError, match="partition_strategy"):
         losses(tmp_path / "ck", lr=0.01, accept="assumed")
     assert_same_losses(losses(tmp_path / "ck", lr=0.01, accept="assumed", layouts={"embedding": strategy}), expected)
+
+
+@pytest.mark.parametrize("epsilon", [1e-3, 0.1])
+def test_a_layer_norm_in_a_graph_whose_batch_size_is_fixed(epsilon, tmp_path):
+    def normalized(x):
+        hidden = dense_in_a_session(x, "first", 3)
+        return dense_in_a_session(tf_keras.layers.LayerNormalization()(hidden), "second", 2)
+
+    expected, _ = session_run(normalized, DATA, tmp_path / "model")
+    model = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.LayerNorm(3, epsilon), nn.Linear(3, 2), nn.Tanh())
+    if epsilon == 1e-3:
+        optimizer = resume(model, tmp_path / "model", example=torch.zeros(1, 4))
+        assert_same_losses(torch_losses(model, optimizer, DATA[STOP:]), expected)
+    else:
+        with pytest.raises(ValueError, match=r"agree up to '0' and differ by .* at '2'"):
+            resume(model, tmp_path / "model")

@@ -31,6 +31,7 @@ def read_tensorflow(graph: GraphDef, tensors: Mapping[str, StoredTensor], weight
     except (TypeError, ValueError, LookupError):
         raise UnreadableError("its graph is not one that TensorFlow writes") from None
     boundaries.make_inputs(nodes)
+    _free_the_batch_size(nodes)
     outputs, loss = boundaries.outputs_and_loss(Graph(leading_to(nodes), outputs=[], declares_outputs=False))
     if not outputs:
         raise UnreadableError("its graph does not lead from an input through the weights")
@@ -39,6 +40,21 @@ def read_tensorflow(graph: GraphDef, tensors: Mapping[str, StoredTensor], weight
     model.shows_dropout = not (reader.has_branches or hides_a_rate)
     model.listing = [_listed(node, model) for node in model.nodes if node in model.from_inputs]
     return model
+
+
+def _free_the_batch_size(nodes: Sequence[Node]) -> None:
+    """Lets Keras 2's layer norm take any batch. Where the run's was fixed, TensorFlow stored `Shape` as a constant."""
+    for norm in nodes:
+        if norm.op != "norm_of_this_batch" or norm.inputs[0].op != "move_axis":
+            continue
+        reshape = norm.inputs[0].inputs[0]
+        if reshape.op != "reshape":
+            continue
+        for node in inputs_first(reshape.inputs[1:], lambda each: [] if each.op == "shape" else each.operands):
+            if node.op == "constant" and node.name.endswith("/Shape"):
+                node.op = "shape"
+                node.inputs = reshape.inputs[:1]
+                node.attributes = {}
 
 
 def _listed(node: Node, model: Graph) -> Listed:
