@@ -177,3 +177,23 @@ def test_a_layer_norm_in_a_graph_whose_batch_size_is_fixed(epsilon, tmp_path):
     else:
         with pytest.raises(ValueError, match=r"agree up to '0' and differ by .* at '2'"):
             resume(model, tmp_path / "model")
+
+
+@pytest.mark.parametrize("norm_epsilon", [1e-3, 1e-6], ids=["fused", "by moments"])
+def test_a_layer_norm_after_a_loop(norm_epsilon, tmp_path):
+    """The loop cannot be run, and the norm's first steps have no counterpart in the model."""
+
+    def predict(x):
+        last = tf_keras.layers.SimpleRNN(5)(x)
+        return dense_in_a_session(tf_keras.layers.LayerNormalization(epsilon=norm_epsilon)(last), "head", 2)
+
+    def ported(epsilon):
+        forward = lambda net, x: net.head(net.norm(net.rnn(x)[0][:, -1])).tanh()
+        return Net(forward, rnn=nn.RNN(4, 5, batch_first=True), norm=nn.LayerNorm(5, epsilon), head=nn.Linear(5, 2))
+
+    data = batches((3, 4), (2,))
+    expected, _ = session_run(predict, data, tmp_path / "model")
+    optimizer = resume(model := ported(norm_epsilon), tmp_path / "model")
+    assert_same_losses(torch_losses(model, optimizer, data[STOP:]), expected)
+    with pytest.raises(ValueError, match=r"outputs: .* at 'norm'"):
+        resume(ported(epsilon=0.1), tmp_path / "model")

@@ -38,6 +38,10 @@ class Evaluation:
         value = self._get(node)
         return value if isinstance(value, np.ndarray) else None
 
+    def is_known(self, node: Node) -> bool:
+        """Whether the node can be computed, also if it has several results."""
+        return self.value(node) is not None or self._get(node) is not None
+
     def adopt(self, adopted: Mapping[Node, Array]) -> None:
         """Takes these in place of values that cannot be known, and forgets any that were adopted before."""
         current = {node: value for node, value in self._given.items() if node not in self._fed}

@@ -1,5 +1,6 @@
 """Reading the graph from a Keras model's configuration, of any age."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from tfadam._graph.graph import (
 from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
 from tfadam.checkpoint._for_resuming import KerasLayer, LayerName
 
+_MOST_OUTPUTS = 256  # of one layer
 _RAISED_BY_A_STRANGE_CONFIG = (TypeError, ValueError, LookupError, AttributeError, RecursionError)
 
 
@@ -101,8 +103,9 @@ class _ConfigReader:
 
         def tensor(reference: _Reference) -> MaskedNode:
             found = results[call_of(reference)]
-            is_unknown = found[0].node.op == "unknown"  # how many outputs it has is unknown too
-            return found[0 if is_unknown else reference.output]
+            if found[0].node.op == "unknown" and reference.output < _MOST_OUTPUTS:  # only its takers show its outputs
+                found += [MaskedNode(copy.copy(found[0].node)) for _ in range(len(found), reference.output + 1)]
+            return found[reference.output]
 
         tensors = given or [self._input(layers[each.layer]) for each in inputs]
         results = {(each.layer, 0): [value] for each, value in zip(inputs, tensors, strict=True)}

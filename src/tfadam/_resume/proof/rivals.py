@@ -7,10 +7,11 @@ from tfadam._graph import Node, inputs_first
 from tfadam._resume.forward_pass import Value
 from tfadam._resume.links import Links
 from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._resume.proof import unknowns
 from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.attempts import Attempt, Searcher
 from tfadam._resume.proof.search import Rules
-from tfadam._resume.proof.sides import KeySet, ModelSide, is_within, union
+from tfadam._resume.proof.sides import KeySet, ModelSide, StoredSide, is_within, union
 
 _MOST_TRIED_ON_EXPECTED = 24
 _MOST_SHOWN = 4
@@ -63,7 +64,7 @@ def _as_expected(
 
 def _rivals(searcher: Searcher, best: Attempt, agreeing: Sequence[Attempt]) -> Iterator[Attempt]:
     yield from (each for each in agreeing if _entries(each) != _entries(best) and _filling(each) != _filling(best))
-    for rules in (*_with_other_axes(searcher, best), *_with_other_endings(searcher, best)):
+    for rules in (*_with_other_axes(searcher, best), *_with_other_endings(searcher, best), *_past_other_unknowns(best)):
         rival = searcher.attempt(best.side, best.feed, rules)
         if not rival.outcome.fault:
             yield rival
@@ -99,6 +100,38 @@ def _with_other_endings(searcher: Searcher, best: Attempt) -> Iterator[Rules]:
         for keys in ends:
             if keys != own and keys.bit_count() == own.bit_count() and sizes(keys) == sizes(own):
                 yield Rules(allowed={layer: keys for layer, taken in best.pairing.items() if is_within(taken, own)})
+
+
+def _past_other_unknowns(best: Attempt) -> Iterator[Rules]:
+    """Yields rules that exchange layers side by side, if their inputs come from different nodes that cannot be run.
+
+    Each of those nodes takes whichever of the model's values agrees, so both ways may.
+    """
+    stored = best.walk.stored
+    if not stored.has_unknown_nodes:
+        return
+    for choice in best.outcome.choices:
+        if choice.layer is None or not choice.proposal.keys:
+            continue
+        own = stored.keys_in(choice.proposal.keys)[0]
+        if any(_may_be_exchanged(stored, own, rival) for rival in stored.keys_in(choice.rivals)):
+            yield Rules(allowed={choice.layer: ~choice.proposal.keys})
+
+
+def _may_be_exchanged(stored: StoredSide, one: str, other: str) -> bool:
+    before_one, before_other = unknowns.nearest_unknowns(stored, one), unknowns.nearest_unknowns(stored, other)
+    if not before_one or not before_other or before_one == before_other:
+        return False
+    return not _have_own_places(stored, one, other)
+
+
+def _have_own_places(stored: StoredSide, one: str, other: str) -> bool:
+    """Whether two branches meet in a concatenation whose order shows later, which saves a search for each."""
+    both = stored.set_of([one, other])
+    join = next((node for node in stored.graph.nodes if is_within(both, stored.upstream[node])), None)
+    if join is None or join.op != "concatenate":
+        return False
+    return not any(each.op in ("sum", "mean", "max", "min", "prod") for each in stored.graph.consumers[join])
 
 
 def _entries(attempt: Attempt) -> list[tuple[Node, Axes] | None]:

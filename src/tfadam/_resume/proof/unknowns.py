@@ -36,14 +36,13 @@ def ways_past(
             return
         node = nodes[position]
         options = _options(walk, number, stage, node)
-        for option in options:
+        in_use = {each.value for each in choices}
+        options.sort(key=lambda option: option.value in in_use)
+        fitting = _fitting(walk, stage, node, options, so_far)
+        for option in fitting or options:
             yield from extended(position + 1, [*choices, option], {**so_far, node: adopted_array(option, stage)})
-        # One node stands for all results of a layer, so with several takers no one value may serve.
-        if (
-            not options
-            or len(stored.graph.consumers[node]) > 1
-            or (not stored.graph.declares_outputs and node.op == "unknown")
-        ):
+        # Going on without a value leaves the next layer unchecked, and so would hide a fault in it.
+        if not fitting and (not options or _may_lack_a_counterpart(stored, node)):
             yield from extended(position + 1, choices, so_far)
 
     yield from extended(0, [], adopted)
@@ -63,7 +62,70 @@ def _needs_a_value(walk: Walk, node: Node) -> bool:
         for each in takers
         for key in stored.keys_in(stored.upstream[each] & ~stored.upstream[node])[-4:]
     )
-    return feeds_a_layer or node in stored.graph.outputs
+    return feeds_a_layer or _is_normalized(stored, node) or node in stored.graph.outputs
+
+
+def _is_normalized(stored: StoredSide, node: Node) -> bool:
+    """Whether it enters a layer norm that a TensorFlow 1 graph spells out, whose weights come only at its end."""
+    consumers = stored.graph.consumers
+    means = [each for each in consumers[node] if each.op == "mean"]
+    if any(each.op in ("subtract", "squared_difference") and each.inputs[-1] in means for each in consumers[node]):
+        return True
+    reshaped = [later for each in consumers[node] if each.op == "reshape" for later in consumers[each]]
+    return any(later.op == "norm_of_this_batch" for each in reshaped for later in consumers[each])
+
+
+def _may_lack_a_counterpart(stored: StoredSide, node: Node) -> bool:
+    may_be_a_mask = not stored.upstream[node]
+    may_be_inside_a_layer = node.op == "unknown" and not stored.graph.declares_outputs
+    return may_be_a_mask or may_be_inside_a_layer or len(stored.graph.consumers[node]) > 1
+
+
+def _fitting(
+    walk: Walk, stage: Stage, node: Node, options: Sequence[Adoption], adopted: Mapping[Node, Array]
+) -> list[Adoption]:
+    """Returns the options under which the most of the next layers can be computed, if there are any such layers."""
+    layers = _next_layers(walk.stored, node)
+    if not layers:
+        return []
+    counts = []
+    for option in options:
+        walk.adopt({**adopted, node: adopted_array(option, stage)})
+        counts.append(sum(map(walk.evaluation.is_known, layers)))
+    most = max(counts, default=0)
+    return [option for option, count in zip(options, counts) if count == most > 0]
+
+
+def _next_layers(stored: StoredSide, node: Node) -> list[Node]:
+    """Returns the nodes at which this one first meets further weights, where a model must have it in the same form."""
+    keys = stored.upstream[node]
+
+    def takers(each: Node) -> list[Node]:
+        if stored.upstream[each] != keys:
+            return []
+        return [taker for taker in stored.graph.consumers[each] if each in taker.inputs and taker.op != "unknown"]
+
+    if not stored.graph.declares_outputs and not _is_normalized(stored, node):  # it may be a step inside a layer
+        return [each for each in takers(node) if _is_a_product(each) and stored.upstream[each] != keys]
+    layers = [each for each in inputs_first([node], takers) if stored.upstream[each] & ~keys]
+    if keys:
+        return layers
+    # What comes from the inputs alone and meets other activations is a mask, which has many forms.
+    return [each for each in layers if not any(stored.upstream[operand] for operand in stored.data_operands(each))]
+
+
+def _is_a_product(node: Node) -> bool:
+    return node.op in ("dense", "matmul", "einsum") or "convolution" in node.op
+
+
+def nearest_unknowns(stored: StoredSide, key: str) -> set[Node]:
+    """Returns the nodes that cannot be run between a stored tensor's first use and the layers before it."""
+    keys = stored.needs[key]
+
+    def sources(node: Node) -> list[Node]:
+        return [each for each in stored.data_operands(node) if stored.upstream[each] == keys]
+
+    return {node for node in inputs_first(sources(stored.first_user[key]), sources) if node.op == "unknown"}
 
 
 def _options(walk: Walk, number: int, stage: Stage, node: Node) -> list[Adoption]:
@@ -106,9 +168,7 @@ def next_to(stored: StoredSide, nodes: Sequence[Node]) -> KeySet:
     """Returns the tensors of the layers that meet these nodes' features with no product or convolution between."""
 
     def neighbours(node: Node, of_it: Sequence[Node]) -> Sequence[Node]:
-        mixes_features = (
-            node.op in ("dense", "matmul", "einsum", "recurrent", "mean", "max") or "convolution" in node.op
-        )
+        mixes_features = _is_a_product(node) or node.op in ("recurrent", "mean", "max")
         return () if mixes_features and node not in nodes else of_it
 
     after = inputs_first(nodes, lambda node: neighbours(node, stored.graph.consumers[node]))
