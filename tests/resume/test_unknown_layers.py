@@ -1,4 +1,4 @@
-"""Past a layer that cannot be run: the next one is still checked, and a choice that it leaves open is refused."""
+"""A layer that cannot be run: its neighbours are still checked, and a choice that it leaves open is refused."""
 
 import numpy as np
 import pytest
@@ -56,6 +56,18 @@ CASES = {
         lambda net, x, activation: net.c(activation(net.b(net.a(x)[:, :3]))),
         {"a": nn.Linear(4, 6), "b": nn.Linear(3, 5), "c": nn.Linear(5, 4)},
     ),
+    "an activation before it": (
+        (4,),
+        lambda x: K.Dense(4)(K.Lambda(lambda x: x * x)(K.Dropout(0.0)(K.Dense(6, "tanh")(x)))),
+        lambda net, x, activation: net.b(activation(net.a(x)).square()),
+        {"a": nn.Linear(4, 6), "b": nn.Linear(6, 4)},
+    ),
+    "an activation that changes nothing": (
+        (4,),
+        lambda x: K.Dense(4, "tanh")(K.Lambda(lambda x: x * x)(K.ReLU()(K.Dense(6, "relu")(x)))),
+        lambda net, x, activation: activation(net.b(net.a(x).relu().square())),
+        {"a": nn.Linear(4, 6), "b": nn.Linear(6, 4)},
+    ),
     "two takers": ((4,), residual, residual_port, {"a": nn.Linear(4, 5), "b": nn.Linear(5, 6), "c": nn.Linear(6, 5)}),
     "two results": (
         (4,),
@@ -89,7 +101,7 @@ def saved(shape, compute, path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_next_layer_is_checked(name, tmp_path):
+def test_its_neighbours_are_checked(name, tmp_path):
     shape, compute, forward, modules = CASES[name]
     x, expected = saved(shape, compute, path := tmp_path / "m.h5")
     with pytest.raises(ValueError, match="- outputs: "):

@@ -1,5 +1,6 @@
 """Checking a finished pairing on the real weights: quietly, loudly, and on padded sequences."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -70,6 +71,10 @@ def _differences(walk: Walk, outcome: SearchResult, of_others: KeySet) -> Iterat
             if overruled is None or count == _MOST_FAULTS:
                 return
             values.update(overruled.values)
+    if walk.stored.has_unknown_nodes:
+        outputs = [ending.output for ending in outcome.endings.values()]
+        lacking = unknowns.activations_without_a_partner(walk, outputs)
+        yield from (diagnosis.of_activation(*each) for each in itertools.islice(lacking, _MOST_FAULTS))
     for output, ending in outcome.endings.items():
         if endings.agreeing_axes(walk, values[output], ending) is None:
             yield diagnosis.of_output(walk, output, values, of_others)

@@ -119,6 +119,8 @@ def _past_other_unknowns(best: Attempt) -> Iterator[Rules]:
 
 
 def _may_be_exchanged(stored: StoredSide, one: str, other: str) -> bool:
+    if stored.first_user[one].op == "unknown":  # numbers have not paired it, so the matcher does
+        return False
     before_one, before_other = unknowns.nearest_unknowns(stored, one), unknowns.nearest_unknowns(stored, other)
     if not before_one or not before_other or before_one == before_other:
         return False

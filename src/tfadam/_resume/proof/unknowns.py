@@ -12,6 +12,10 @@ from tfadam._resume.proof.walk import Adoption, Stage, Walk
 from tfadam._state import Array
 
 _MOST_TRIED = 12
+_ACTIVATIONS = (
+    "relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "hard_silu", "mish", "tanh", "sigmoid",
+    "hard_sigmoid", "softplus", "softsign",
+)  # fmt: skip
 
 
 def ways_past(
@@ -116,6 +120,27 @@ def _next_layers(stored: StoredSide, node: Node) -> list[Node]:
 
 def _is_a_product(node: Node) -> bool:
     return node.op in ("dense", "matmul", "einsum") or "convolution" in node.op
+
+
+def activations_without_a_partner(walk: Walk, outputs: Sequence[Node]) -> Iterator[tuple[Node, Value]]:
+    """Yields the activations before an unknown node that the model lacks, each with the value that it should take.
+
+    No later tensor shows these, since the unknown node gets the model's value whatever came before.
+    """
+    stored = walk.stored
+    partner_of = {node: value for value, (node, _) in walk.partners.items()}
+
+    def sources(node: Node) -> list[Node]:
+        return [each for each in stored.data_operands(node) if each not in partner_of and each.op != "unknown"]
+
+    reached = inputs_first(outputs, lambda node: node.operands)
+    for node in inputs_first([each for each in reached if each.op == "unknown"], sources):
+        if node.op in _ACTIVATIONS and node.inputs[0] in partner_of:
+            before, after = walk.evaluation.value(node.inputs[0]), walk.evaluation.value(node)
+            if before is None or after is None:
+                continue
+            if np.abs(after - before).max(initial=0) > agreement.limit(before, walk.tolerance):
+                yield node, partner_of[node.inputs[0]]
 
 
 def nearest_unknowns(stored: StoredSide, key: str) -> set[Node]:
