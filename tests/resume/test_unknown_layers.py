@@ -43,6 +43,11 @@ def eight_groups_port(net, x, activation):
     return net.last(torch.cat([activation(layer(part)) for layer, part in zip(net.groups, x.chunk(8, 1))], 1))
 
 
+def sum_port(net, x, activation):
+    join = torch.add if activation is torch.tanh else torch.mul  # here the fault is in the sum
+    return net.b(nn.functional.elu(join(x, net.a(x))).square())
+
+
 def images(x):
     x = K.Conv2D(6, 1, activation="tanh")(K.Lambda(lambda x: x * x)(K.Conv2D(5, 1)(x)))
     return K.GlobalAveragePooling2D()(K.Conv2D(7, 1)(x))
@@ -61,6 +66,12 @@ CASES = {
         lambda x: K.Dense(4)(K.Lambda(lambda x: x * x)(K.Dropout(0.0)(K.Dense(6, "tanh")(x)))),
         lambda net, x, activation: net.b(activation(net.a(x)).square()),
         {"a": nn.Linear(4, 6), "b": nn.Linear(6, 4)},
+    ),
+    "a sum before an activation": (
+        (4,),
+        lambda x: K.Dense(4)(K.Lambda(lambda x: x * x)(K.ELU()(x + K.Dense(4)(x)))),
+        sum_port,
+        {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)},
     ),
     "an activation that changes nothing": (
         (4,),

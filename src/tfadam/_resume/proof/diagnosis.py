@@ -54,8 +54,11 @@ def of_output(walk: Walk, output: Value, values: Values, of_others: KeySet) -> s
     return f"The run has nothing like the model's {place.removeprefix('the ')}{_line([output])}."
 
 
-def of_activation(node: Node, taken: Value) -> str:
-    return f"The run has {node!r} in {node.name!r}, but the model has no such step after {taken.name}{_line([taken])}."
+def of_activation(node: Node, last_agreeing: Value) -> str:
+    return (
+        f"The outputs agree up to a {last_agreeing.name}{_line([last_agreeing])}, but nothing in the model is like the "
+        f"result of the run's {node!r} in {node.name!r}, which follows."
+    )
 
 
 def of_missing_partner(walk: Walk, layer: Layer, taken: KeySet, refusals: Sequence[str]) -> str:

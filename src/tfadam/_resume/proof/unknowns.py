@@ -123,24 +123,35 @@ def _is_a_product(node: Node) -> bool:
 
 
 def activations_without_a_partner(walk: Walk, outputs: Sequence[Node]) -> Iterator[tuple[Node, Value]]:
-    """Yields the activations before an unknown node that the model lacks, each with the value that it should take.
+    """Yields the activations before an unknown node that the model lacks, each with the last value that agrees.
 
     No later tensor shows these, since the unknown node gets the model's value whatever came before.
     """
-    stored = walk.stored
     partner_of = {node: value for value, (node, _) in walk.partners.items()}
 
-    def sources(node: Node) -> list[Node]:
-        return [each for each in stored.data_operands(node) if each not in partner_of and each.op != "unknown"]
+    def leading_to(node: Node) -> list[Node]:
+        """Returns the nodes before it, back to those that agree or are unknown."""
+        return inputs_first(
+            walk.stored.data_operands(node),
+            lambda each: [] if each in partner_of or each.op == "unknown" else walk.stored.data_operands(each),
+        )
 
-    reached = inputs_first(outputs, lambda node: node.operands)
-    for node in inputs_first([each for each in reached if each.op == "unknown"], sources):
-        if node.op in _ACTIVATIONS and node.inputs[0] in partner_of:
-            before, after = walk.evaluation.value(node.inputs[0]), walk.evaluation.value(node)
-            if before is None or after is None:
-                continue
-            if np.abs(after - before).max(initial=0) > agreement.limit(before, walk.tolerance):
-                yield node, partner_of[node.inputs[0]]
+    unknown = [node for node in inputs_first(outputs, lambda node: node.operands) if node.op == "unknown"]
+    for node in dict.fromkeys(each for later in unknown for each in leading_to(later)):
+        if node.op not in _ACTIVATIONS or node in partner_of:
+            continue
+        earlier = leading_to(node)
+        agreeing = [partner_of[each] for each in earlier if each in partner_of]
+        # Nothing has judged the value that an unknown node took just before.
+        if agreeing and not any(each.op == "unknown" for each in earlier) and _has_an_effect(walk, node):
+            yield node, agreeing[-1]
+
+
+def _has_an_effect(walk: Walk, activation: Node) -> bool:
+    before, after = walk.evaluation.value(activation.inputs[0]), walk.evaluation.value(activation)
+    if before is None or after is None:
+        return False
+    return bool(np.abs(after - before).max(initial=0) > agreement.limit(before, walk.tolerance))
 
 
 def nearest_unknowns(stored: StoredSide, key: str) -> set[Node]:
