@@ -103,6 +103,7 @@ def _sum_duplicates(
 def _distinct(rows: Array) -> tuple[Array, Array]:
     """Returns what `np.unique` does with `return_inverse`, by sorting numbers, which is faster than sorting indices."""
     bits = len(rows).bit_length()
+    # Each number has a row in its high bits, and that row's place in `rows` in its low ones.
     packed = np.sort(rows.astype(np.int64) << bits | np.arange(len(rows)))
     ascending = packed >> bits
     is_first = np.ones(len(rows), bool)

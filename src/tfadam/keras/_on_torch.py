@@ -68,7 +68,7 @@ class Stepper:
         numbers = Clock._make(map(_scalar, clock))
         steps = [
             self._gather([update for update in updates if update.decays == decays], settings, numbers, decays)
-            for decays in {update.decays: None for update in updates}
+            for decays in dict.fromkeys(update.decays for update in updates)
         ]
         advance_clock: list[NativeCall] = []
         if counts:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tfadam._graph import Node
-from tfadam._resume.proof import agreement, diagnosis, endings, probes, unknowns
+from tfadam._resume.proof import activations, agreement, diagnosis, endings, probes, unknowns
 from tfadam._resume.proof.probes import Feed
 from tfadam._resume.proof.search import SearchResult
 from tfadam._resume.proof.sides import KeySet, ModelSide, StoredSide
@@ -73,7 +73,7 @@ def _differences(walk: Walk, outcome: SearchResult, of_others: KeySet) -> Iterat
             values.update(overruled.values)
     if walk.stored.has_unknown_nodes:
         outputs = [ending.output for ending in outcome.endings.values()]
-        lacking = unknowns.activations_without_a_partner(walk, outputs)
+        lacking = activations.without_a_partner(walk, outputs)
         yield from (diagnosis.of_activation(*each) for each in itertools.islice(lacking, _MOST_FAULTS))
     for output, ending in outcome.endings.items():
         if endings.agreeing_axes(walk, values[output], ending) is None:

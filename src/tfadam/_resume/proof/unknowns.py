@@ -12,10 +12,6 @@ from tfadam._resume.proof.walk import Adoption, Stage, Walk
 from tfadam._state import Array
 
 _MOST_TRIED = 12
-_ACTIVATIONS = (
-    "relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "hard_silu", "mish", "tanh", "sigmoid",
-    "hard_sigmoid", "softplus", "softsign",
-)  # fmt: skip
 
 
 def ways_past(
@@ -41,7 +37,7 @@ def ways_past(
         node = nodes[position]
         options = _options(walk, number, stage, node)
         in_use = {each.value for each in choices}
-        options.sort(key=lambda option: option.value in in_use)
+        options.sort(key=lambda option: option.value in in_use)  # slices side by side each have a value of their own
         fitting = _fitting(walk, stage, node, options, so_far)
         for option in fitting or options:
             yield from extended(position + 1, [*choices, option], {**so_far, node: adopted_array(option, stage)})
@@ -97,7 +93,9 @@ def _fitting(
         walk.adopt({**adopted, node: adopted_array(option, stage)})
         counts.append(sum(map(walk.evaluation.is_known, layers)))
     most = max(counts, default=0)
-    return [option for option, count in zip(options, counts) if count == most > 0]
+    if most == 0:
+        return []
+    return [option for option, count in zip(options, counts) if count == most]
 
 
 def _next_layers(stored: StoredSide, node: Node) -> list[Node]:
@@ -120,38 +118,6 @@ def _next_layers(stored: StoredSide, node: Node) -> list[Node]:
 
 def _is_a_product(node: Node) -> bool:
     return node.op in ("dense", "matmul", "einsum") or "convolution" in node.op
-
-
-def activations_without_a_partner(walk: Walk, outputs: Sequence[Node]) -> Iterator[tuple[Node, Value]]:
-    """Yields the activations before an unknown node that the model lacks, each with the last value that agrees.
-
-    No later tensor shows these, since the unknown node gets the model's value whatever came before.
-    """
-    partner_of = {node: value for value, (node, _) in walk.partners.items()}
-
-    def leading_to(node: Node) -> list[Node]:
-        """Returns the nodes before it, back to those that agree or are unknown."""
-        return inputs_first(
-            walk.stored.data_operands(node),
-            lambda each: [] if each in partner_of or each.op == "unknown" else walk.stored.data_operands(each),
-        )
-
-    unknown = [node for node in inputs_first(outputs, lambda node: node.operands) if node.op == "unknown"]
-    for node in dict.fromkeys(each for later in unknown for each in leading_to(later)):
-        if node.op not in _ACTIVATIONS or node in partner_of:
-            continue
-        earlier = leading_to(node)
-        agreeing = [partner_of[each] for each in earlier if each in partner_of]
-        # Nothing has judged the value that an unknown node took just before.
-        if agreeing and not any(each.op == "unknown" for each in earlier) and _has_an_effect(walk, node):
-            yield node, agreeing[-1]
-
-
-def _has_an_effect(walk: Walk, activation: Node) -> bool:
-    before, after = walk.evaluation.value(activation.inputs[0]), walk.evaluation.value(activation)
-    if before is None or after is None:
-        return False
-    return bool(np.abs(after - before).max(initial=0) > agreement.limit(before, walk.tolerance))
 
 
 def nearest_unknowns(stored: StoredSide, key: str) -> set[Node]:
