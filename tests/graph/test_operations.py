@@ -223,6 +223,14 @@ def test_a_graph_past_the_limits_is_no_architecture(name, tmp_path):
         architecture.read(contents_of(checkpoint.read(tmp_path / "m.h5")))
 
 
+def test_an_unknown_layer_with_too_many_outputs_is_no_architecture(tmp_path):
+    inputs = tf_keras.Input((257,))
+    last = tf_keras.layers.Lambda(lambda x: tf.split(x, 257, 1))(inputs)[-1]
+    tf_keras.Model(inputs, tf_keras.layers.Dense(2)(last)).save(str(tmp_path / "m.h5"))
+    with pytest.raises(_graph.UnreadableError, match="more than 256 outputs"):
+        architecture.read(contents_of(checkpoint.read(tmp_path / "m.h5")))
+
+
 def test_inspect_shows_the_model(tmp_path, command):
     inputs = keras.Input((8, 8, 3), name="photo")
     left = keras.layers.Conv2D(4, 3, 2, "same", kernel_regularizer=keras.regularizers.L2(0.5), name="left")(inputs)

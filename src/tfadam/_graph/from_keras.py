@@ -103,7 +103,9 @@ class _ConfigReader:
 
         def tensor(reference: _Reference) -> MaskedNode:
             found = results[call_of(reference)]
-            if found[0].node.op == "unknown" and reference.output < _MOST_OUTPUTS:  # only its takers show its outputs
+            if found[0].node.op == "unknown":  # only its takers show its outputs
+                if reference.output >= _MOST_OUTPUTS:
+                    raise UnreadableError(f"a layer that tfadam cannot run has more than {_MOST_OUTPUTS} outputs")
                 found += [MaskedNode(copy.copy(found[0].node)) for _ in range(len(found), reference.output + 1)]
             return found[reference.output]
 
