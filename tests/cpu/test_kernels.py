@@ -90,6 +90,22 @@ def test_compiled_code_is_cached(tmp_path):
     assert "data saved" not in warm
 
 
+def test_kernels_that_different_processes_cached_do_not_take_each_others_place(tmp_path):
+    def sums_of_squares(*dtypes):
+        code = f"""
+        import numpy as np
+        from tfadam._cpu import dense, threads
+        from tfadam._settings import Settings
+        for dtype in {dtypes}:
+            print(*dense.strided_sum_of_squares(np.ones(1000, dtype), Settings(clipvalue=0.5), threads.ThreadPool()))
+        """
+        # Numba spells a set of flags into each name, in the order of their hashes.
+        return python(code=code, NUMBA_CACHE_DIR=str(tmp_path), PYTHONHASHSEED="0").split()
+
+    assert sums_of_squares("float64") == sums_of_squares("float32") == ["250.0"]
+    assert sums_of_squares("float32", "float64") == ["250.0", "250.0"]
+
+
 def test_it_runs_with_nowhere_to_write_a_cache(tmp_path):
     shutil.copytree(Path(tfadam.__file__).parent, tmp_path / "tfadam", ignore=shutil.ignore_patterns("__pycache__"))
     blocker = tmp_path / "tfadam" / "_cpu" / "__pycache__"

@@ -68,6 +68,8 @@ def compile_kernel(loop: Loop, name: str, specialised_for: object) -> Kernel:
     # Numba files code under the function's name, and would not notice a change to the functions that it calls.
     digest = hashlib.sha256(repr(specialised_for).encode() + _source_code()).hexdigest()
     function.__qualname__ = f"{name}_{digest[:16]}"
+    # Cached kernels are linked by name, so loops that two processes compiled could take each other's place.
+    loop.__qualname__ = f"{function.__qualname__}_loop"
     compiled = _compiled(function)
     _in_use.append(compiled)
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
