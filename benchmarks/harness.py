@@ -4,6 +4,7 @@ import itertools
 import math
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -39,6 +40,22 @@ class Row(NamedTuple):
     @property
     def ratio(self):
         return self.theirs / self.ours
+
+
+class AfterUntimed(NamedTuple):
+    """A step, and what must run before each call of it without being timed."""
+
+    prepare: Callable
+    step: Callable
+
+
+def seconds_of(step):
+    if isinstance(step, AfterUntimed):
+        step.prepare()
+        step = step.step
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
 
 
 def arrays(shapes, seed=0):
@@ -77,7 +94,7 @@ def in_turns(steps, rounds=15, turn=0.06):
     """The median seconds of each step function, taking turns so that all meet the same noise."""
     for step in steps.values():
         for _ in range(3):
-            step()
+            seconds_of(step)
     times = {name: [] for name in steps}
     deadline = time.perf_counter() + 10
     for finished in range(rounds):
@@ -88,9 +105,7 @@ def in_turns(steps, rounds=15, turn=0.06):
             calls = []
             end = time.perf_counter() + turn
             while len(calls) < 2 or time.perf_counter() < end:
-                start = time.perf_counter()
-                step()
-                calls.append(time.perf_counter() - start)
+                calls.append(seconds_of(step))
             times[name].append(statistics.median(calls))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 

@@ -4,7 +4,7 @@ import importlib.util
 import random
 
 import torch
-from harness import SHAPES, TABLE, arrays, batches, compare, cycling, memory_limit
+from harness import SHAPES, TABLE, AfterUntimed, arrays, batches, compare, cycling, memory_limit
 
 from tfadam.torch import Adam
 
@@ -59,7 +59,30 @@ def iteration(optimizer_class, width, **options):
     return step
 
 
+def between_backward_passes(optimizer_class, depth, **options):
+    """`zero_grad` and `step` as a loop meets them: on new gradients, and after other work has filled the caches."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(48, 48) for _ in range(depth)))
+    optimizer, inputs = optimizer_class(model.parameters(), 1e-6, **options), torch.randn(32, 48)
+
+    def step():
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return AfterUntimed(lambda: model(inputs).square().mean().backward(), step)
+
+
+def rows_in_a_loop():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    for depth, floor in (6, 1.6), (40, 2):
+        ours = between_backward_passes(Adam, depth)
+        peers = {"fused Adam": between_backward_passes(torch.optim.Adam, depth, fused=True)}
+        yield from compare("torch", f"{depth} layers, between backward passes", ours, peers, {"fused Adam": floor})
+    torch.set_num_threads(threads)
+
+
 def rows():
+    yield from rows_in_a_loop()
     for work, floor in ("small network", 2), ("500 tensors", 2), ("one tensor of 1M", 1), ("GPT-2", 0.95):
         shapes = SHAPES[work]
         paths = {"fused Adam": {"fused": True}, "foreach Adam": {"foreach": True}, "default Adam": {}}

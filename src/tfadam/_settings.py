@@ -1,7 +1,10 @@
 """The hyper-parameters: their defaults, their ranges, and the options of the rule that they select."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -69,6 +72,19 @@ class Settings(NamedTuple):
                 'With variant="keras" it is scaled by the learning rate, as in the AdamW of torch, optax and Keras. '
                 'With variant="tf1" it is not: as in tf.contrib\'s AdamW, each step takes that share off every weight.'
             )
+
+    def check_schedules(self) -> None:
+        """Raises unless each function takes the number of steps. It is too slow to be asked at every step."""
+        for name, schedule in self.schedules().items():
+            if not isinstance(schedule, (FunctionType, MethodType, functools.partial)):  # others may have no signature
+                continue
+            try:
+                inspect.signature(schedule).bind(0)
+            except TypeError:
+                raise TypeError(
+                    f"{name} is a function of {inspect.signature(schedule)}, but must take one argument, the number of "
+                    "steps taken. Write it as `lambda step: ...`, or pass a number."
+                ) from None
 
     def _check_clip_limits(self) -> None:
         limits = [name for name in CLIP_LIMITS if getattr(self, name) is not None]

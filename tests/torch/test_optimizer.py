@@ -241,7 +241,7 @@ def test_closure_and_hooks():
     with torch.no_grad():
         assert optimizer.step(lambda: backward(model)) > 0
     optimizer.load_state_dict(optimizer.state_dict())
-    assert calls == ["before", "after", 2]
+    assert calls == ["before", "after", 3]
     assert_same_outcome(outcome(model, optimizer), train(*fresh(), steps=1))
 
 
@@ -357,7 +357,7 @@ def test_bad_state_dicts_change_nothing():
     before = train(model, optimizer)
     transposed, newer = copy.deepcopy(optimizer.state_dict()), optimizer.state_dict()
     transposed["state"][0]["exp_avg"].t_()
-    newer["param_groups"][0]["tfadam_format"] = 3
+    newer["param_groups"][0]["tfadam_format"] = 4
     for saved, message in (
         (transposed, r"'0\.weight' has shape \(8, 4\), but its exp_avg has shape \(4, 8\)"),
         (newer, "Upgrade"),

@@ -94,6 +94,7 @@ class Adam:
         global_clipnorm: float | None = None,
     ) -> None:
         settings = Settings.from_arguments(locals()).checked()
+        settings.check_schedules()
         named = gradients.named_parameters(params)
         excluded = _checked_exclusions(exclude_from_weight_decay, named)
         # An array that is listed twice has one set of moments and is updated twice, as in TensorFlow.

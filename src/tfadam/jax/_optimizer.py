@@ -92,7 +92,7 @@ def _with_state(opt_state: Tree, state: State) -> Tree:
 def _init(settings: Settings, mu_dtype: DTypeLike | None, params: optax.Params) -> State:
     state = _state.initial(settings, params)
     for moment in jax.tree.leaves(state.m) if mu_dtype is not None else ():
-        if moment.real.dtype != jax.dtypes.canonicalize_dtype(mu_dtype):
+        if jax.dtypes.canonicalize_dtype(mu_dtype) not in (moment.dtype, moment.real.dtype):
             raise ValueError(
                 f"mu_dtype is {jnp.dtype(mu_dtype).name}, but these parameters have {moment.dtype} moments, "
                 "as in TensorFlow. Leave it out."
@@ -149,6 +149,7 @@ def adam(
             "would leave TensorFlow's. Pass jnp.float32, or None."
         )
     settings = settings.checked(_is_traced)
+    settings.check_schedules()
     if _is_traced(weight_decay) and isinstance(variant, Unstated):  # only the running program knows if it is zero
         jax.debug.callback(lambda decay: Settings(weight_decay=float(decay)).check_meaning_of_decay(), weight_decay)
     return Transformation.create(settings, mask, mu_dtype=mu_dtype)

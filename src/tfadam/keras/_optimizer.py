@@ -59,6 +59,12 @@ _ATTRIBUTE_OF_SETTING = {
 }
 
 
+def _numbered(name: str) -> str:
+    """Returns the name, with a number after the first time, as Keras names its own optimizers."""
+    earlier = keras.backend.get_uid(name) - 1
+    return f"{name}_{earlier}" if earlier else name
+
+
 @dataclasses.dataclass(frozen=True)
 class _Exclusions:
     identities: frozenset[int]
@@ -101,7 +107,7 @@ class Adam(keras.optimizers.Optimizer):
         clipvalue: float | None = None,
         clipnorm: float | None = None,
         global_clipnorm: float | None = None,
-        name: str = "tfadam",
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
         checked = Settings.from_arguments(locals(), beta1=beta_1, beta2=beta_2).checked()
@@ -118,7 +124,7 @@ class Adam(keras.optimizers.Optimizer):
         super().__init__(
             learning_rate=for_keras(rate, kwargs.get("gradient_accumulation_steps")),
             weight_decay=for_keras(settings.weight_decay) if settings.decays else None,
-            name=name,
+            name=name or _numbered("tfadam"),
             **kwargs,
         )
         settings = settings._replace(beta1=float(settings.beta1), beta2=float(settings.beta2))
@@ -339,7 +345,7 @@ class AdamW(Adam):
             ema_overwrite_frequency=ema_overwrite_frequency,
             loss_scale_factor=loss_scale_factor,
             gradient_accumulation_steps=gradient_accumulation_steps,
-            name=name or "adamw",
+            name=name or _numbered("adamw"),
             **kwargs,
         )
 

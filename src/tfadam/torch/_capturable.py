@@ -10,8 +10,9 @@ from collections.abc import Mapping, MutableMapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from tfadam._backends.torch import dispatch
+from tfadam._backends.torch import compat, dispatch
 from tfadam._clock import Clock
 from tfadam._settings import Settings
 from tfadam.torch import _clocks, _groups, _moments
@@ -57,20 +58,22 @@ def _rate_as_tensor(settings: Settings, device: torch.device) -> Tensor:
 
 
 class CapturedStep:
-    def __init__(self, groups: Sequence[Group], stepper: Stepper, schedules: Schedules) -> None:
-        self._groups = groups
+    def __init__(self, optimizer: Optimizer, stepper: Stepper, schedules: Schedules) -> None:
+        self._optimizer: Optimizer = weakref.proxy(optimizer)
         self._stepper = stepper
         self._schedules = schedules
         self.number = next(_numbers)  # an operation takes only numbers and tensors
         _steps[self.number] = self
+        compat.tell_schedulers_of_step(optimizer)  # ahead of time, since the compiler drops writes to an optimizer
 
-    def run(self, state: MutableMapping[Tensor, ParameterState]) -> None:
+    def run(self) -> None:
         """Takes a step outside torch.compile, perhaps under the capture of a CUDA graph."""
-        groups = self._groups
-        if is_capturing():
-            _refuse_scalars_on_the_host(groups)
-        elif any(group["step"].device != _device_of(group, groups) for group in groups):  # the model has moved
+        groups, state = self._optimizer.param_groups, self._optimizer.state
+        has_moved = any(group["step"].device != _device_of(group, groups) for group in groups)
+        if has_moved and not is_capturing():
+            self._stepper.catch_up(groups, state)
             prepare(groups, state)
+            self._stepper.counts.show(groups, state)
         self._step(groups, state)
 
     def trace(self, groups: Sequence[Group], state: MutableMapping[Tensor, ParameterState]) -> None:
@@ -95,13 +98,17 @@ class CapturedStep:
             _step(self.number, has_gradient, updated, gradients, scalars)
 
     def run_traced(
-        self, has_gradient: list[bool], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
+        self,
+        has_gradient: Sequence[bool],
+        updated: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        scalars: Sequence[Tensor],
     ) -> None:
         """Reads back the lists that `trace` made. The compiler may pass copies, so it builds groups around them."""
         flags, remaining, own_gradients, own_scalars = iter(has_gradient), iter(updated), iter(gradients), iter(scalars)
         groups = []
         state: dict[Tensor, ParameterState] = {}
-        for group in self._groups:
+        for group in self._optimizer.param_groups:
             params = []
             for _ in group["params"]:
                 if next(flags):
@@ -114,8 +121,6 @@ class CapturedStep:
             groups.append(group | {key: next(own_scalars) for key in _KEYS_OF_SCALARS} | {"params": params})
 
         given = {param: dict(moments) for param, moments in state.items()}
-        if is_capturing():
-            _refuse_scalars_on_the_host(groups)
         self._step(groups, state)
         for param, moments in state.items():
             for key, moment in moments.items():
@@ -127,11 +132,17 @@ class CapturedStep:
 
         A schedule gives the rate itself. The tensor `lr` then only shows the next one, for loggers.
         """
-        schedules = [self._schedules.in_charge_of(group) for group in self._groups]
-        self._stepper.step([group | {"lr": own} if own else group for group, own in zip(groups, schedules)], state)
+        if is_capturing():
+            _refuse_scalars_on_the_host(groups)
+        self._stepper.catch_up(groups, self._optimizer.state)
+        if is_capturing():
+            self._stepper.counts.capture_edits(groups)
+        schedules = [self._schedules.in_charge_of(group) for group in self._optimizer.param_groups]
+        with_schedules = [group | {"lr": own} if own else group for group, own in zip(groups, schedules)]
+        self._stepper.step(with_schedules, state, self._optimizer.state)
         for group, schedule in zip(groups, schedules):
             if schedule is not None:
-                group["lr"].fill_(schedule(_clocks.count_for_step(group)))
+                group["lr"].fill_(schedule(_clocks.of(group).count()))
 
 
 _WITHOUT_GRADIENT = torch.empty(0, device="cpu")  # it keeps a parameter's position
@@ -140,7 +151,11 @@ _steps: weakref.WeakValueDictionary[int, CapturedStep] = weakref.WeakValueDictio
 
 @torch.library.custom_op("tfadam::step", mutates_args=("updated", "scalars"))
 def _step(
-    number: int, has_gradient: list[bool], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
+    number: int,
+    has_gradient: Sequence[bool],
+    updated: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    scalars: Sequence[Tensor],
 ) -> None:
     _steps[number].run_traced(has_gradient, updated, gradients, scalars)
 

@@ -12,16 +12,15 @@ from tfadam._backends.torch.arithmetic import on_host
 from tfadam._backends.torch.dispatch import Path
 from tfadam._rule import Number
 from tfadam._settings import Settings, is_plain_number
-from tfadam._variants import Unstated
+from tfadam._variants import VARIANTS, Unstated, VariantName
 
 Group: TypeAlias = dict[str, Any]  # as torch declares it
 
 _SPELLED_ALIKE = [name for name in Settings._fields if name not in ("learning_rate", "beta1", "beta2", "epsilon")]
 EXECUTION_KEYS = ("fused", "foreach")  # how to compute, which is no part of a run's state
 OPTION_KEYS = ("lr", "betas", "eps", *_SPELLED_ALIKE, *EXECUTION_KEYS)
-# Only a resumed run's groups have these.
-FROZEN_KEY = "frozen"  # the positions of the parameters that the run did not train
-SHARES_KEY = "clipnorm_shares"  # for each parameter, the rows that belong to each of the run's variables
+# Only a resumed run's groups have it: for each parameter, the rows that belong to each of the run's variables.
+SHARES_KEY = "clipnorm_shares"
 
 _values_spelled_alike = operator.itemgetter(*_SPELLED_ALIKE)
 _HASHED_BY_VALUE = frozenset({float, int, bool, str, Unstated, type(None)})
@@ -56,7 +55,16 @@ def path_of(group: Group) -> Path:
 
 def checked_settings(group: Group) -> Settings:
     """Returns the settings, after the checks that are made only once, when a group is added."""
+    if isinstance(group["variant"], Unstated) and Settings(weight_decay=group["weight_decay"] or 0).decays:
+        raise ValueError(
+            f"weight_decay={group['weight_decay']!s} has several meanings, so it needs a variant. "
+            "In torch.optim.Adam it is an L2 penalty, which no variant applies. For that, leave it out and add "
+            "`weight_decay / 2 * sum(p.square().sum() for p in model.parameters())` to your loss. "
+            'With variant="keras", or in tfadam.torch.AdamW, it is scaled by the learning rate, as in torch\'s AdamW. '
+            'With variant="tf1" it is not: as in tf.contrib\'s AdamW, each step takes that share off every weight.'
+        )
     settings = settings_of(group)
+    settings.check_schedules()
     if is_plain_number(settings.learning_rate) and settings.learning_rate < 0:
         raise ValueError(f"lr is {settings.learning_rate}, but must not be negative. To ascend, pass maximize=True.")
     if group["fused"] and group["foreach"]:
@@ -67,6 +75,18 @@ def checked_settings(group: Group) -> Settings:
             "Call torch.nn.utils.clip_grad_norm_ before the step instead."
         )
     return settings
+
+
+def variant_for_torchs_decay(variant: VariantName) -> VariantName:
+    """Returns the variant under which `weight_decay` means what it does in torch's AdamW."""
+    if isinstance(variant, Unstated):
+        return "keras"
+    if variant in VARIANTS and not VARIANTS[variant].decay_scaled_by_rate:
+        raise ValueError(
+            f"the decoupled decay of torch is not the decay of variant={variant!r}, which the learning rate does not "
+            "scale. Use tfadam.torch.AdamW. Nothing was changed."
+        )
+    return variant
 
 
 def add_missing_options(group: Group) -> None:

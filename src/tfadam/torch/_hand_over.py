@@ -2,11 +2,8 @@
 
 import torch
 
-from tfadam.torch import _clocks, _groups, _moments
-from tfadam.torch._optimizer import groups_as_given, our_optimizer
-
-# A run loses its count only once both powers have underflowed. Any large count then gives the same steps.
-_COUNT_IN_PLACE_OF_NONE = 1_000_000
+from tfadam.torch import _counts, _groups, _moments
+from tfadam.torch._optimizer import count_of, groups_as_given, our_optimizer
 
 
 def hand_over(optimizer: torch.optim.Optimizer, to: torch.optim.Optimizer) -> None:
@@ -19,7 +16,7 @@ def hand_over(optimizer: torch.optim.Optimizer, to: torch.optim.Optimizer) -> No
         raise TypeError(f"`to` is {type(to)}, but must be a torch.optim.Adam or AdamW. Nothing was changed.")
     groups = groups_as_given(adam)
     own = {member.param: member for member in _groups.members(groups)}
-    count = _clocks.stored(groups[0]).step
+    count = _counts.as_shown(count_of(adam))
     state = {}
     for position, member in enumerate(_groups.members(to.param_groups)):
         if member.param not in own:
@@ -31,5 +28,5 @@ def hand_over(optimizer: torch.optim.Optimizer, to: torch.optim.Optimizer) -> No
             raise ValueError(f"only one of the two has amsgrad for {member.name!r}. Nothing was changed.")
         keys = _moments.keys(member.group["amsgrad"])
         state[position] = {key: moments[key].clone() if moments else torch.zeros_like(member.param) for key in keys}
-        state[position]["step"] = torch.tensor(float(_COUNT_IN_PLACE_OF_NONE if count is None else count))
+        state[position]["step"] = torch.tensor(count)
     to.load_state_dict(to.state_dict() | {"state": state})

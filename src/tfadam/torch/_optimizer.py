@@ -14,12 +14,11 @@ from tfadam._clock import Clock
 from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState, Array
 from tfadam._variants import DEFAULT_VARIANT, VariantName
-from tfadam.torch import _capturable, _clocks, _groups, _moments, _state_dict
+from tfadam.torch import _capturable, _clocks, _counts, _frozen, _groups, _moments, _state_dict
 from tfadam.torch._capturable import CapturedStep
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
 from tfadam.torch._rates import Schedules
-from tfadam.torch._restart import Guard, Sample
 from tfadam.torch._step import Stepper
 
 _Loss = TypeVar("_Loss")
@@ -43,6 +42,8 @@ class Adam(torch.optim.Optimizer):
             to rounding. False takes exact tensor operations everywhere. True takes the Triton kernel on CUDA.
         capturable: Keep the clock and the rate in tensors, for `torch.compile(fullgraph=True)` and CUDA graphs.
         foreach: It changes nothing, and is accepted so that calls to torch's Adam carry over.
+        decoupled_weight_decay: As in torch, it gives the decay of AdamW. Unless you chose one, the variant is "keras".
+        differentiable: True is refused.
     """
 
     def __init__(
@@ -64,7 +65,13 @@ class Adam(torch.optim.Optimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
+        differentiable: bool = False,
+        decoupled_weight_decay: bool = False,
     ) -> None:
+        if differentiable:
+            raise ValueError("differentiable=True is not supported, since the step runs outside autograd.")
+        if decoupled_weight_decay:
+            variant = _groups.variant_for_torchs_decay(variant)
         arguments = locals()
         defaults = {key: arguments[key] for key in _groups.OPTION_KEYS}
         _groups.checked_settings(defaults)
@@ -73,43 +80,36 @@ class Adam(torch.optim.Optimizer):
         self._set_up(capturable)
         super().__init__(params, defaults)
 
-    _restart_guard: Guard | None = None
-
     def _set_up(self, capturable: bool) -> None:
         self._stepper = Stepper()
         self._schedules = Schedules()
-        self._is_capturable = capturable
-        self._captured: CapturedStep | None = None
-        self._had_state = False
+        self._captured = CapturedStep(self, self._stepper, self._schedules) if capturable else None
+
+    def _synchronized(self) -> list[Group]:
+        """Returns the groups as the user gave them, after bringing all that shows the clock into line.
+
+        The clock follows what was written to the entries. They, the rates and the captured tensors then follow it.
+        """
+        groups, counts = self.param_groups, self._stepper.counts
+        counts.follow_edits(groups, self.state)
+        self._schedules.show_next(groups)
+        if self._captured is not None:
+            _capturable.prepare(groups, self.state)
+            self._schedules.follow_into_tensors(groups)
+        if counts.were_shown or any(_counts.KEY in entry for entry in self.state.values()):
+            counts.show(groups, self.state)
+        return self._schedules.with_functions(groups)
 
     def __getstate__(self) -> StateDict:
-        self._notice_cleared_state()
-        return super().__getstate__() | {"param_groups": self._groups_as_given()}
+        groups = self._synchronized()
+        return super().__getstate__() | {"param_groups": groups}
 
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
         for group in (self.defaults, *self.param_groups):
             _groups.add_missing_options(group)
         self._set_up(self.defaults.get("capturable", False))
-        self._note_new_state()
-
-    def _note_new_state(self) -> None:
-        """Brings the shown rates and the captured tensors up to date with the groups, their clocks and the moments."""
-        self._schedules.show_next(self.param_groups)
-        if self._is_capturable:
-            _capturable.prepare(self.param_groups, self.state)
-            for group in self.param_groups:
-                self._schedules.follow_into_tensor(group)
-            self._captured = self._captured or CapturedStep(self.param_groups, self._stepper, self._schedules)
-        self._had_state = any(self.state.values())
-
-    def _notice_cleared_state(self) -> None:
-        """Resets the clock if the state has been cleared.
-
-        `optimizer.state.clear()` is the usual way to start afresh, but the clock is in the groups.
-        """
-        if self._had_state and not any(self.state.values()):
-            self.reset()
+        _take_up(self)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds parameters. They start with zero moments on the clock of the others, as in TensorFlow."""
@@ -117,7 +117,7 @@ class Adam(torch.optim.Optimizer):
             settings = _groups.checked_settings(self.defaults | param_group)
             if self.param_groups and settings.global_clipnorm != self._first_settings().global_clipnorm:
                 raise ValueError("global_clipnorm is one limit on all gradients. Set it on the optimizer.")
-        self._notice_cleared_state()
+        self._synchronized()
         super().add_param_group(param_group)
         param_group.update(_clocks.FRESH._asdict())
         param_group[_state_dict.FORMAT_KEY] = _state_dict.FORMAT
@@ -125,7 +125,7 @@ class Adam(torch.optim.Optimizer):
             param_group["eps"] = settings.epsilon
         if len(self.param_groups) > 1:
             _clocks.share(self.param_groups[0], param_group)
-        self._note_new_state()
+        self._synchronized()
         if settings.lazy and not any(group["lazy"] for group in self.param_groups[:-1]):
             self._stepper.has_checked_lazy = False
 
@@ -139,7 +139,6 @@ class Adam(torch.optim.Optimizer):
     @compat.hooked_only_when_watched
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Takes one step, and returns what `closure` returns. All is checked before anything is written."""
-        compat.tell_schedulers_of_step(self)
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -152,85 +151,72 @@ class Adam(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _step_eagerly(self) -> None:
-        groups = self.param_groups
-        if not self.state and compat.is_checkpoint_probe():
-            for number in range(len(groups)):
-                self._stepper.gather(number, groups, self.state)  # which makes the moments
+        compat.tell_schedulers_of_step(self)
+        groups, state = self.param_groups, self.state
+        if not state and compat.is_checkpoint_probe():
+            for number, group in enumerate(groups):
+                self._stepper.gather(number, groups, _clocks.of(group), state)  # which makes the moments
             return
-        self._notice_cleared_state()
-        if self._restart_guard is not None and self._restart_guard.awaits_weights:
-            self._restart_guard.before_the_next_step(groups)
         if self._captured is not None:
-            self._captured.run(self.state)
+            self._captured.run()
             return
         if _capturable.is_capturing():
             raise RuntimeError(
                 "a CUDA graph would replay one step size for ever, since the clock is on the host. "
                 "Pass capturable=True."
             )
+        self._stepper.catch_up(groups, state)
         self._schedules.before_step(groups)
-        self._stepper.step(groups, self.state)
-        self._note_new_state()
+        self._stepper.step(groups, state, entries=state)
+        self._schedules.after_step(groups)
 
-    def _groups_as_given(self) -> list[Group]:
-        return self._schedules.with_functions(self.param_groups)
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients, or zeroes them, as in torch."""
+        if not set_to_none or compat.is_profiled_or_compiled():
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:  # torch's wrappers around this loop take as long as a small step
+            for param in group["params"]:
+                param.grad = None
 
     def state_dict(self) -> StateDict:
-        """Returns the state as torch does.
-
-        The count and the powers are in the groups, and `weights_only=True` opens it.
-        """
-        self._notice_cleared_state()
+        """Returns the state as torch does. `weights_only=True` opens it."""
+        groups = self._synchronized()
         saved = super().state_dict()
-        groups = [
-            group | {"lr": schedule} if (schedule := self._schedules.of(own)) else group
-            for group, own in zip(saved["param_groups"], self.param_groups)
-        ]
-        for group, own in zip(groups, self.param_groups):
-            if _groups.FROZEN_KEY in own:  # the user may have thawed some since
-                positions = own[_groups.FROZEN_KEY]
-                group[_groups.FROZEN_KEY] = tuple(each for each in positions if not own["params"][each].requires_grad)
-        sample = self._restart_guard.saved(self.param_groups) if self._restart_guard else {}
-        return saved | sample | {"param_groups": list(map(_state_dict.stored_group, groups))}
+        return saved | {"param_groups": list(map(_state_dict.stored_group, saved["param_groups"], groups))}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads a copy of our own state dict, or of `torch.optim.Adam`'s. What `resume` froze is frozen again."""
         moments: dict[Tensor, ParameterState] = {}
 
         def take_moments_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
-            loaded = _state_dict.read(saved, self._groups_as_given())
+            loaded = _state_dict.read(saved, self._schedules.with_functions(self.param_groups))
             moments.update(loaded.moments)
             return loaded.without_moments
 
         def put_moments_in(_: torch.optim.Optimizer) -> None:
             for param, state in moments.items():
                 self.state[param].update(state)
-            for group in self.param_groups:
-                for position in group.get(_groups.FROZEN_KEY, ()):
-                    group["params"][position].requires_grad_(False).grad = None
-            self._note_new_state()
+            _frozen.freeze_again(self.param_groups)
+            _take_up(self)
 
-        if self._restart_guard:
-            self._restart_guard.before_loading(state_dict, self.param_groups)
         # As hooks, these run inside the user's own, which so see what they would see with torch's Adam.
         with (
             self.register_load_state_dict_pre_hook(take_moments_out),
             self.register_load_state_dict_post_hook(put_moments_in, prepend=True),
         ):
             super().load_state_dict(state_dict)
-        if self._restart_guard:
-            self._restart_guard.after_loading(state_dict, _clocks.stored(self.param_groups[0]).step)
 
     def export_state(self) -> AdamState:
         """Returns a copy of the state, by parameter name or else "0", "1", ... Shards are gathered."""
-        self._notice_cleared_state()
+        self._synchronized()
         members = _groups.members_by_name(self.param_groups)
         slots = {
             slot: {name: self._exported_moment(member, slot) for name, member in members.items()}
             for slot in _state.slot_names(self._has_amsgrad())
         }
         settings = self._first_settings()
-        return _state.state_from(slots, _clocks.clock_of(self.param_groups[0], settings), settings.variant)
+        return _state.state_from(slots, _clocks.of(self.param_groups[0]).seeded(settings), settings.variant)
 
     def _exported_moment(self, member: _groups.Member, slot: str) -> Array:
         spec = _moments.spec(member.name, member.param)
@@ -244,7 +230,7 @@ class Adam(torch.optim.Optimizer):
         members = _groups.members_by_name(self.param_groups)
         specs = {name: _moments.spec(name, member.param) for name, member in members.items()}
         imported = _state.checked_moments(state, specs, self._has_amsgrad())
-        clock = _clocks.checked(state, self._groups_as_given())
+        clock = _clocks.checked(state, self._schedules.with_functions(self.param_groups))
         for name, member in members.items():
             self.state[member.param] = {}
             for slot in _state.slot_names(member.group["amsgrad"]):
@@ -256,9 +242,7 @@ class Adam(torch.optim.Optimizer):
     def reset(self) -> None:
         """Forgets all earlier steps. The weights and settings stay as they are."""
         self.state.clear()
-        for group in self.param_groups:
-            _clocks.store(group, _clocks.FRESH)
-        self._note_new_state()
+        continue_from(self, _clocks.FRESH)
 
     def _first_settings(self) -> Settings:
         return _groups.settings_of(self.param_groups[0])
@@ -289,8 +273,6 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        if differentiable:
-            raise ValueError("differentiable=True is not supported, since the step runs outside autograd.")
         super().__init__(
             params,
             lr,
@@ -302,6 +284,7 @@ class AdamW(Adam):
             maximize=maximize,
             foreach=foreach,
             capturable=capturable,
+            differentiable=differentiable,
             fused=fused,
         )
 
@@ -312,12 +295,22 @@ AdamW.__module__ = "tfadam.torch"  # the name in pickles
 def continue_from(optimizer: Adam, clock: Clock) -> None:
     """Sets the clock of an optimizer whose moments have just been filled in."""
     _clocks.set_all(optimizer.param_groups, clock)
-    optimizer._note_new_state()
+    _take_up(optimizer)
 
 
-def guard_against_a_mixed_restart(optimizer: Adam, overwritten: Sample) -> None:
-    groups = optimizer.param_groups
-    optimizer._restart_guard = Guard.of(overwritten, groups, _clocks.stored(groups[0]).step)
+def _take_up(optimizer: Adam) -> None:
+    """Goes on from groups and entries that have both been replaced."""
+    optimizer._stepper.counts.forget()
+    optimizer._synchronized()
+    optimizer._stepper.counts.show(optimizer.param_groups, optimizer.state)
+
+
+def check_before_next_step(optimizer: Adam, check: Callable[[], None]) -> None:
+    optimizer._stepper.check_before_next_step = check
+
+
+def count_of(optimizer: Adam) -> int | None:
+    return _clocks.of(optimizer._synchronized()[0]).stored().step
 
 
 def our_optimizer(optimizer: torch.optim.Optimizer) -> Adam:
@@ -332,5 +325,4 @@ def our_optimizer(optimizer: torch.optim.Optimizer) -> Adam:
 
 def groups_as_given(optimizer: Adam) -> list[Group]:
     """Returns the groups up to date, and with each schedule in the place of its `lr`."""
-    optimizer._notice_cleared_state()
-    return optimizer._groups_as_given()
+    return optimizer._synchronized()

@@ -18,7 +18,7 @@ class _Scheduled:
     shown: float | Tensor
 
     def rate(self) -> float:
-        rate = Settings(learning_rate=self.schedule).at(_clocks.stored(self.group).step).learning_rate
+        rate = Settings(learning_rate=self.schedule).at(_clocks.of(self.group).stored().step).learning_rate
         return rate if isinstance(rate, float) else float(rate)  # a float64 stays one
 
     def show(self) -> None:
@@ -62,9 +62,10 @@ class Schedules:
                 with contextlib.suppress(Exception):  # a schedule may end with the run; a further step would raise
                     scheduled.show()
 
-    def follow_into_tensor(self, group: Group) -> None:
-        if scheduled := self._by_group.get(id(group)):
-            scheduled.shown = group["lr"]
+    def follow_into_tensors(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            if scheduled := self._by_group.get(id(group)):
+                scheduled.shown = group["lr"]
 
     def in_charge_of(self, group: Group) -> Schedule | None:
         """Returns the group's function, before a step. It raises if something else has claimed the rate."""
@@ -85,3 +86,7 @@ class Schedules:
                 self.show_next([group])
             if self._by_group and self.in_charge_of(group):
                 self._by_group[id(group)].show()
+
+    def after_step(self, groups: Sequence[Group]) -> None:
+        if self._by_group:
+            self.show_next(groups)

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from tfadam._backends.torch import compat
-from tfadam.torch import _clocks
-from tfadam.torch._optimizer import our_optimizer
+from tfadam.torch._optimizer import count_of, our_optimizer
 
 
 class _OwnRate(compat.SchedulerWithoutState):
@@ -22,7 +21,7 @@ class _OwnRate(compat.SchedulerWithoutState):
 
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
-        return _clocks.stored(self._adam.param_groups[0]).step or 0
+        return count_of(self._adam) or 0
 
     def get_lr(self) -> list[float | Tensor]:
         return [

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from tfadam._clock import Clock
 from tfadam._rule import VariableState
 from tfadam._settings import Settings
 from tfadam.torch import _checks, _clocks, _groups, _moments
+from tfadam.torch._clocks import GroupClock
+from tfadam.torch._counts import Counts
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState
 
@@ -27,28 +29,52 @@ class Stepper:
     """What an optimizer keeps from one step to the next, apart from its state."""
 
     def __init__(self) -> None:
-        self._planners: dict[int, Planner] = defaultdict(Planner)  # by the number of the group
+        self.counts = Counts()
         self.has_checked_lazy = False
+        self.check_before_next_step: Callable[[], None] | None = None  # it is asked until it no longer raises
+        self._planners: dict[int, Planner] = defaultdict(Planner)  # by the number of the group
+        self._may_have_new_entries = False
 
-    def step(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
+    def catch_up(self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> None:
+        """Takes in what the user has done to the state since the last step."""
+        if not self.counts.are_as_shown(state):
+            self.counts.follow_edits(groups, state)
+            self.counts.show(groups, state)
+        if self.check_before_next_step is not None:
+            self.check_before_next_step()
+            self.check_before_next_step = None
+
+    def step(
+        self, groups: Sequence[Group], state: Mapping[Tensor, ParameterState], entries: Mapping[Tensor, ParameterState]
+    ) -> None:
+        """Takes a step. `entries` is the optimizer's own state, of which under torch.compile `state` is a copy."""
         steps = []
         advance_clocks = []
         for number, group in enumerate(groups):
-            steps.append(self.gather(number, groups, state))
-            advance_clocks += _clocks.advancing(group, steps[-1].clock, steps[-1].settings)
+            clock = _clocks.of(group)
+            gathered = self.gather(number, groups, clock, state)
+            steps.append(gathered)
+            advance_clocks += clock.advancing(gathered.clock, gathered.settings)
         if not self.has_checked_lazy:
             self.has_checked_lazy = _checks.check_lazy_has_work(steps)
+        if self._may_have_new_entries and not self.counts.are_as_shown(entries):
+            self.counts.show(groups, entries)
+        self._may_have_new_entries = False
+        advance_clocks.append(self.counts.advancing(steps[0].clock.step))
         step.take(steps, advance_clocks)
 
-    def gather(self, number: int, groups: Sequence[Group], state: Mapping[Tensor, ParameterState]) -> GroupStep:
+    def gather(
+        self, number: int, groups: Sequence[Group], group_clock: GroupClock, state: Mapping[Tensor, ParameterState]
+    ) -> GroupStep:
         """Returns one group's work. It checks the tensors and makes the missing moments, but updates nothing."""
         group = groups[number]
         settings = _groups.settings_of(group)
         if settings.has_schedule:
-            settings = _clocks.evaluated(settings, group)
-        clock = _clocks.for_step(group, settings)
+            settings = group_clock.evaluated(settings)
+        clock = group_clock.for_step(settings)
         path = _groups.path_of(group)
         if settings.clipnorm is not None and any(group.get(_groups.SHARES_KEY, ())):
+            self._may_have_new_entries = True
             return _step_by_shares(group, settings, clock, _checked_states(number, groups, state))
 
         params = group["params"]
@@ -62,13 +88,16 @@ class Stepper:
         columns = _columns(params, state, bool(group["amsgrad"]))
         if repeated := planner.repeat(settings, clock, positions, columns, gradients, path):
             return repeated
+        self._may_have_new_entries = True
         states = _checked_states(number, groups, state)
         return planner.plan(settings, clock, states, dict(zip(positions, gradients)), path)
 
 
 def _columns(params: list[Tensor], state: Mapping[Tensor, ParameterState], amsgrad: bool) -> list[list[Tensor]]:
     """Returns the weights, and then a list for each kind of moment. It is empty if a moment has yet to be made."""
-    states = list(map(state.__getitem__, params))
+    states: Collection[ParameterState] = state.values()
+    if len(state) != len(params) or not all(map(operator.is_, state, params)):  # to hash a tensor is slow
+        states = list(map(state.__getitem__, params))
     columns = [params]
     try:
         for moment_of in _MOMENT_GETTERS[amsgrad]:

@@ -33,6 +33,7 @@ foreach_norm = torch._foreach_norm
 foreach_copy_ = torch._foreach_copy_
 foreach_add_ = torch._foreach_add_
 foreach_addcmul_ = torch._foreach_addcmul_
+increment_versions = torch._C._increment_version
 
 # The attributes under which torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -110,6 +111,10 @@ def guard_for(*tensors: Tensor) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def is_profiled_or_compiled() -> bool:
+    return torch.compiler.is_compiling() or profiler._is_profiler_enabled
+
+
 def hooked_only_when_watched(step: _Step) -> _Step:
     """Gives `step` torch's wrapper for hooks and the profiler, but skips it when there are none.
 
@@ -120,8 +125,7 @@ def hooked_only_when_watched(step: _Step) -> _Step:
     @functools.wraps(step)
     def wrapper(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
         is_watched = (
-            torch.compiler.is_compiling()
-            or profiler._is_profiler_enabled
+            is_profiled_or_compiled()
             or optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks

@@ -1,5 +1,6 @@
 """The factor that norm clipping gives each gradient. The update applies it; `.grad` is only read."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -10,10 +11,12 @@ from tfadam._backends.torch import compat, tensors
 from tfadam._backends.torch.arithmetic import TENSOR_OPS
 from tfadam._backends.torch.dispatch import GroupStep
 
+_clips_by_norm = operator.attrgetter("settings.clips_by_norm")
+
 
 def scales(groups: Sequence[GroupStep]) -> list[Tensor | None]:
     """Returns, for each group, a vector with a factor for each gradient, one factor for all, or None."""
-    if not any(group.settings.clips_by_norm for group in groups):
+    if not any(map(_clips_by_norm, groups)):
         return [None] * len(groups)
     limits = {group.settings.global_clipnorm for group in groups}
     if len(limits) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tfadam import _interrupts
-from tfadam._backends.torch import norms
+from tfadam._backends.torch import compat, norms
 from tfadam._backends.torch.dispatch import GroupStep
 from tfadam._interrupts import NativeCall
 
@@ -14,7 +14,7 @@ def take(steps: Sequence[GroupStep], advance_clocks: list[NativeCall]) -> None:
     """Moves the weights and moments of every group, and then makes the calls that count the step."""
     updates = []
     for step, scales in zip(steps, norms.scales(steps)):
-        torch.autograd.graph.increment_version(step.weights)  # kernels write behind autograd's back
+        compat.increment_versions(step.weights)  # kernels write behind autograd's back
         for task in step.tasks:
             updates.append((task, step, task.scale(step.settings, scales)))
 

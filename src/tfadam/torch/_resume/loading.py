@@ -41,17 +41,6 @@ def load_weights(model: nn.Module, targets: Mapping[str, Tensor], match: Match, 
     _latest_matches[containers.unwrapped(model)] = match
 
 
-def freeze(optimizer: Adam | None, frozen: Sequence[Tensor]) -> None:
-    """Stops these from training, and notes it in the groups, so that a state dict freezes them again."""
-    for tensor in frozen:
-        tensor.requires_grad_(False)
-        tensor.grad = None
-    identities = set(map(id, frozen))
-    for group in optimizer.param_groups if optimizer else ():
-        if positions := tuple(number for number, param in enumerate(group["params"]) if id(param) in identities):
-            group[_groups.FROZEN_KEY] = positions
-
-
 def set_clipnorm_shares(optimizer: Adam, described: Described, shares: Mapping[str, Sequence[Share]]) -> None:
     by_identity = {
         id(described.tensors[name]): tuple(map(tuple, own))  # as plain data, for the state dict

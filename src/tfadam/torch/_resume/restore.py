@@ -10,7 +10,7 @@ from tfadam import _state
 from tfadam._resume import Accept, Layouts, Names, OwnOptimizer, clipnorm_shares, prepare_restoration
 from tfadam._state import AdamState
 from tfadam.checkpoint import Checkpoint
-from tfadam.torch import _clocks, _groups
+from tfadam.torch import _clocks, _frozen, _groups
 from tfadam.torch._optimizer import continue_from, groups_as_given, our_optimizer
 from tfadam.torch._resume import loading
 from tfadam.torch._resume.description import Described, describe
@@ -57,7 +57,8 @@ def restore(
 
     with transfer.changing_the_model():
         loading.load_weights(model, described.tensors, transfer.match, transfer.weights)
-        loading.freeze(adam, [described.tensors[constant.name] for constant in transfer.match.constants])
+        constants = [described.tensors[constant.name] for constant in transfer.match.constants]
+        _frozen.freeze(constants, adam.param_groups if adam else ())
         if adam is not None and transfer.state is not None:
             if any(group["clipnorm"] is not None for group in groups):
                 loading.set_clipnorm_shares(adam, described, clipnorm_shares(transfer.match.links))

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from tfadam._resume import Accept, Layouts, Names, Report, Run, RunPath, prepare_run
-from tfadam.torch import _restart
+from tfadam.torch import _frozen
 from tfadam.torch._groups import Group
-from tfadam.torch._optimizer import Adam, continue_from, guard_against_a_mixed_restart
-from tfadam.torch._resume import containers, loading
+from tfadam.torch._optimizer import Adam, continue_from
+from tfadam.torch._resume import containers, loading, restart
 from tfadam.torch._resume.description import describe
 
 _TORCH_SPELLING = {"learning_rate": "lr", "epsilon": "eps"}
@@ -56,16 +56,16 @@ def resume(
     loading.check_can_be_filled(described.tensors, prepared.match)
     prepared.check()
     optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
-    overwritten = _restart.sample(containers.unwrapped(model).named_parameters())
+    overwritten = restart.sample(containers.unwrapped(model).named_parameters())
 
     with prepared.changing_the_model():
         loading.load_weights(model, described.tensors, prepared.match, prepared.weights)
-        loading.freeze(optimizer, [described.tensors[name] for name in prepared.frozen])
+        _frozen.freeze([described.tensors[name] for name in prepared.frozen], optimizer.param_groups)
         loading.set_clipnorm_shares(optimizer, described, prepared.clipnorm_shares())
         if prepared.state is not None:
             loading.load_moments(optimizer, described.tensors, prepared.trained_links(), prepared.moments())
             continue_from(optimizer, prepared.clock)
-    guard_against_a_mixed_restart(optimizer, overwritten)
+    restart.guard(optimizer, overwritten)
     return optimizer
 
 

@@ -55,7 +55,7 @@ def save(
     targets, _ = tensors_of(model)
     groups = groups_as_given(adam)
     settings = [_groups.settings_of(group) for group in groups]
-    clock = _clocks.clock_of(groups[0], settings[0])
+    clock = _clocks.of(groups[0]).seeded(settings[0])
     slots = _state.slot_names(amsgrad=any(each.amsgrad for each in settings))
     ours = Trained(
         shapes={name: tuple(tensor.shape) for name, tensor in targets.items()},

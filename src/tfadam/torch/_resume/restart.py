@@ -4,15 +4,17 @@ Lightning loads a checkpoint's weights, then calls `configure_optimizers`, and t
 `resume` in the middle would rewind the weights.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import StateDict
+from torch.optim.optimizer import Optimizer, StateDict
 
 from tfadam._backends.torch import tensors
 from tfadam.torch._groups import Group
+from tfadam.torch._optimizer import Adam, check_before_next_step, count_of, our_optimizer
 
 SAMPLE_KEY = "tfadam_weights"
 _SAMPLED = 8  # parameters, and elements of each
@@ -49,39 +51,42 @@ def _sample_of(groups: Sequence[Group]) -> Sample:
     return sample(named[-_SAMPLED:])
 
 
-@dataclass
-class Guard:
-    """The check on a restart that an optimizer from `resume` carries."""
+def guard(optimizer: Adam, overwritten: Sample) -> None:
+    """Gives an optimizer from `resume` the check on a restart. `overwritten` is what the model held before."""
+    own = _Guard(overwritten, resumed=_sample_of(optimizer.param_groups), resumed_step=count_of(optimizer))
+    optimizer.register_state_dict_post_hook(_add_sample)
+    optimizer.register_load_state_dict_pre_hook(own.before_loading)
+    optimizer.register_load_state_dict_post_hook(own.after_loading)
 
-    overwritten: Sample  # what the model held before
+
+def _add_sample(optimizer: Optimizer, state_dict: StateDict) -> None:
+    state_dict[SAMPLE_KEY] = _sample_of(optimizer.param_groups)
+
+
+@dataclass
+class _Guard:
+    overwritten: Sample
     resumed: Sample
     resumed_step: int | None
-    awaits_weights: bool = False
+    loaded: Sample | None = None  # that of the latest state dict, if it had one
 
-    @classmethod
-    def of(cls, overwritten: Sample, groups: Sequence[Group], step: int | None) -> "Guard":
-        return cls(overwritten, _sample_of(groups), step)
-
-    def saved(self, groups: Sequence[Group]) -> StateDict:
-        return {SAMPLE_KEY: _sample_of(groups)}
-
-    def before_loading(self, state_dict: StateDict, groups: Sequence[Group]) -> None:
-        theirs = state_dict.get(SAMPLE_KEY)
-        were_overwritten = theirs and theirs != self.resumed and theirs.items() <= self.overwritten.items()
-        if were_overwritten and _sample_of(groups) == self.resumed:
+    def before_loading(self, optimizer: Optimizer, state_dict: StateDict) -> None:
+        loaded = self.loaded = state_dict.get(SAMPLE_KEY)
+        were_overwritten = loaded and loaded != self.resumed and loaded.items() <= self.overwritten.items()
+        if were_overwritten and _sample_of(optimizer.param_groups) == self.resumed:
             raise ValueError(
                 f"resume has replaced the weights that this state dict belongs to by older ones. {_REMEDY}"
             )
 
-    def after_loading(self, state_dict: StateDict, step: int | None) -> None:
-        theirs = state_dict.get(SAMPLE_KEY)
-        self.awaits_weights = bool(self.resumed) and (theirs != self.resumed if theirs else step != self.resumed_step)
+    def after_loading(self, optimizer: Optimizer) -> None:
+        adam = our_optimizer(optimizer)
+        is_of_another_step = self.loaded != self.resumed if self.loaded else count_of(adam) != self.resumed_step
+        if self.resumed and is_of_another_step:  # the weights may well be loaded after the state dict
+            check_before_next_step(adam, functools.partial(self._check_the_weights, adam.param_groups))
 
-    def before_the_next_step(self, groups: Sequence[Group]) -> None:
-        """Raises if the model still has the file's weights. The weights may well be loaded after the state dict."""
+    def _check_the_weights(self, groups: Sequence[Group]) -> None:
         if _sample_of(groups) == self.resumed:
             raise ValueError(
                 f"the optimizer has loaded the state of another step, but the model still has the weights that resume "
                 f"gave it. Load the model's state too. {_REMEDY}"
             )
-        self.awaits_weights = False
