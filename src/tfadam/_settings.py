@@ -155,6 +155,14 @@ class Settings(NamedTuple):
 _SWITCHES_OF_THE_RULE = [name for name in Options._fields if name in Settings._fields]
 
 
+def beta_pair(betas: Number) -> tuple[Number, Number]:
+    try:
+        beta1, beta2 = betas
+    except (TypeError, ValueError):
+        raise ValueError(f"betas is {betas!r}, but must be a pair such as (0.9, 0.999).") from None
+    return beta1, beta2
+
+
 def is_plain_number(value: object) -> bool:
     return isinstance(value, (int, float, np.number))
 

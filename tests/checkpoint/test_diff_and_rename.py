@@ -94,3 +94,11 @@ def test_a_dry_run_lists_the_names_and_keras_files_are_refused(tmp_path, command
 def test_write_refuses_weights_without_their_object_graph(tmp_path):
     with pytest.raises(ValueError, match="object graph is missing"):
         checkpoint.write(tmp_path / "a", dict(checkpoint.read(ODD / "write-object-graph").weights))
+
+
+@pytest.mark.parametrize("replacement", ["new/$1", "${1}", "$&", r"\bnew", r"\0", r"a\tb"])
+def test_a_replacement_in_another_tools_spelling_is_refused(replacement, tmp_path, command):
+    checkpoint.write(tmp_path / "in", {"old/w": np.ones(2, "f")})
+    assert r"Write \1" in command("rename", tmp_path / "in", tmp_path / "out", "old/(.*)", replacement, fails=True)
+    command("rename", tmp_path / "in", tmp_path / "out", "old/(.*)", r"new/\1_\g<1>")
+    assert list(checkpoint.read(tmp_path / "out").weights) == ["new/w_w"]

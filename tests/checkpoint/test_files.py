@@ -261,6 +261,7 @@ def test_a_name_that_stdout_cannot_encode(tmp_path):
 def test_inspect_holds_no_whole_tensor(tmp_path, command):
     w = np.ones((2000, 4000), "f")
     checkpoint.write(tmp_path / "a", {"w": w}, AdamState({"w": w}, {"w": w}, 0.5**3, 0.75**3))
+    command("inspect", tmp_path / "a")  # what it imports does not count
     tracemalloc.start()
     printed = command("inspect", tmp_path / "a")
     _, peak = tracemalloc.get_traced_memory()

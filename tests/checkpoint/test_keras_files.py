@@ -10,7 +10,9 @@ import tensorflow as tf
 import tf_keras
 from support import ODD, assert_same_bits
 
+import tfadam
 from tfadam import checkpoint
+from tfadam.checkpoint._for_resuming import h5_weights
 
 
 def network(k, frozen=False):
@@ -196,3 +198,40 @@ def test_keras_loads_stripped_shards(name, tmp_path, command):
     command("strip", tmp_path / "m.weights.json", tmp_path / name)
     loaded.load_weights(str(tmp_path / name))
     assert_same_bits(loaded.get_weights()[2], model.get_weights()[2])
+
+
+@pytest.mark.parametrize("saves_whole", [False, True])
+def test_two_slashes_in_a_weights_name(saves_whole, tmp_path):
+    class Block(tf_keras.Model):
+        def __init__(self, inner, name):
+            super().__init__(name=name)
+            self.inner = inner
+
+        def call(self, x):
+            return self.inner(x)
+
+        def get_config(self):
+            return {}
+
+    x = tf_keras.Input((4,))
+    model = tf_keras.Model(x, tf_keras.layers.Dense(1)(Block(Block(tf_keras.layers.Dense(3), ""), "outer")(x)))
+    model.compile(tf_keras.optimizers.legacy.Adam(), "mse")
+    model.train_on_batch(np.ones((2, 4)), np.ones((2, 1)))
+    (model.save if saves_whole else model.save_weights)(str(tmp_path / "m.h5"))
+    assert any("//" in each.name for each in model.weights)
+    ck = checkpoint.read(tmp_path / "m.h5")
+    assert len(h5_weights(ck._contents.source)) == 4
+    assert [len(each.m) for each in ck.optimizers] == [4] * saves_whole
+
+
+def test_a_metric_in_a_file_from_windows_is_no_layer(tmp_path):
+    model = tf_keras.Sequential([tf_keras.Input((3,)), tf_keras.layers.Dense(1, "sigmoid")])
+    model.compile("adam", "binary_crossentropy", metrics=[tf_keras.metrics.Precision()])
+    model.train_on_batch(np.ones((2, 3)), np.ones((2, 1)))
+    model.save_weights(str(path := tmp_path / "m.weights.h5"))
+    with h5py.File(path, "r+") as file:
+        for group in "layers", "metrics":
+            for name in list(file[group]):
+                file.move(f"{group}/{name}", f"{group}\\{name}")
+    params = {"kernel": np.zeros((3, 1), "f"), "bias": np.zeros(1, "f")}
+    assert len(tfadam.jax.match(params, path)) == 2

@@ -193,3 +193,11 @@ def test_work_that_grew_faster_than_its_input(tmp_path, command, monkeypatch):
     monkeypatch.setattr(Path, "glob", lambda *arguments: listings.append(1) or glob(*arguments))
     assert "no checkpoint" in command("inspect", tmp_path / "runs", fails=True)
     assert len(listings) < 5
+
+
+@pytest.mark.parametrize("name", ["out.safetensor", "out.SafeTensor", "out.saftensors", "out.kears", "out.hd5"])
+def test_an_ending_that_nearly_spells_a_format_is_refused(name, tmp_path, command):
+    checkpoint.write(tmp_path / "in", {"w": np.ones(2, "f")})
+    assert "its ending is nearly" in command("convert", tmp_path / "in", tmp_path / name, "--no-state", fails=True)
+    for harmless in "out.best", "out.ckpt-100", "keras":
+        command("convert", tmp_path / "in", tmp_path / harmless, "--no-state")

@@ -1,5 +1,6 @@
 """What the name of an output says that it is. An output is that, or is refused."""
 
+import difflib
 import os
 import re
 from pathlib import Path
@@ -34,6 +35,7 @@ _FORMATS_OF_ENDING = {
         (),
     ),
 }
+_OFTEN_MISSPELT = (".safetensors", ".keras", ".hdf5", ".h5")
 _PART_OF_A_BUNDLE = re.compile(r"(\.index|\.meta|-\d{5}-of-\d{5})$", re.IGNORECASE)
 
 
@@ -61,6 +63,8 @@ def check_name(path: Path, format_name: str, original: Path | None) -> None:
     if part := _PART_OF_A_BUNDLE.search(path.name):
         raise ValueError(f"{path} is named as one file of a bundle. Give the prefix, without {part[0]}.")
     ending = ending_of(path)
+    if not ending and (original is None or original.suffix != path.suffix):
+        _check_spelling(path, format_name)
     is_like_the_original = original is not None and ending == ending_of(original) and format_name != keras_files.SHARDED
     if ending and not asks_for(path, format_name) and not is_like_the_original:
         right_ending = next(each for each, names in _FORMATS_OF_ENDING.items() if format_name in names)
@@ -68,3 +72,12 @@ def check_name(path: Path, format_name: str, original: Path | None) -> None:
             f"{path} would be a {format_name} file under the ending {ending}. Give a name that ends in {right_ending}. "
             "`tfadam convert` writes bundles and NAME.safetensors from any checkpoint."
         )
+
+
+def _check_spelling(path: Path, format_name: str) -> None:
+    for meant in difflib.get_close_matches(path.suffix.lower(), _OFTEN_MISSPELT, n=1, cutoff=0.8):
+        if format_name not in _FORMATS_OF_ENDING[meant]:
+            raise ValueError(
+                f"{path} would be a {format_name} file, though its ending is nearly {meant}. "
+                "Spell that ending out, or choose one that is unlike it."
+            )

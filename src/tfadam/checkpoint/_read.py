@@ -13,7 +13,7 @@ import numpy as np
 from tfadam._clock import Clock, count_steps, replay_power
 from tfadam._messages import Caution
 from tfadam._schedules import ByBatches, StoredSchedule
-from tfadam._settings import Settings
+from tfadam._settings import Settings, beta_pair
 from tfadam._state import AdamState, Array
 from tfadam._variants import VARIANTS
 from tfadam.checkpoint import _optimizers
@@ -145,7 +145,7 @@ def read(
     """
     given = {}
     if betas is not None:
-        beta1, beta2 = betas
+        beta1, beta2 = beta_pair(betas)
         Settings(beta1=beta1, beta2=beta2).checked()
         given = {"beta1": beta1, "beta2": beta2}
     source = locate.open_source(path)

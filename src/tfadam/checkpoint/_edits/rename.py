@@ -18,6 +18,7 @@ from tfadam.checkpoint._read import Contents
 
 def new_keys(contents: Contents, pattern: str, replacement: str) -> dict[str, str]:
     """Returns only the keys that change."""
+    _check_replacement(replacement)
     inventory = contents.inventory
     variables = [key for key in contents.weights if key not in inventory.variable_of]
     try:
@@ -37,6 +38,15 @@ def new_keys(contents: Contents, pattern: str, replacement: str) -> dict[str, st
         changes |= _renamed_powers(inventory, changes)
     _check_distinct(contents, changes)
     return changes
+
+
+def _check_replacement(replacement: str) -> None:
+    """Refuses what other tools read as a group. Python would put it into the keys, as it is or as a control code."""
+    if stray := re.search(r"\$[\w{&<]\w*[}>]?|\\(?![1-9]|g<).", replacement.replace("\\\\", "")):
+        raise ValueError(
+            f"the replacement has {stray[0]}, which is no group, and would end up in the keys. "
+            r"Write \1 or \g<name> for a group, in single quotes for the shell."
+        )
 
 
 def _substitute(pattern: str, replacement: str, key: str) -> str:

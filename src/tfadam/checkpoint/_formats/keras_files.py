@@ -26,6 +26,7 @@ ZIP_SIGNATURE = b"PK\3\4"
 _WEIGHTS = "model.weights.h5"
 _SHARD_MAP = "model.weights.json"
 _CONFIG = "config.json"
+_METADATA = "metadata.json"
 _SHARD = re.compile(r"(?P<base>.*)_(?P<number>\d{5})\.weights\.h5")
 _RAISED_BY_ZIPFILE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError)
 
@@ -100,6 +101,8 @@ def _add_unzipped_config(source: Source) -> None:
         return
     try:
         _add_config(source, parse_object(path.read_bytes(), path))
+        if (path := path.with_name(_METADATA)).is_file():
+            _add_version(source, path.read_bytes())
     except (CheckpointError, OSError):
         raise CheckpointError(
             f"{path} cannot be read, and holds the run's settings. Mend it, or move it away."
@@ -129,9 +132,16 @@ def _shard_names(shard_map: bytes, path: Path) -> list[str]:
 def read_zip(path: Path) -> Source:
     source = _source(ZIP, path, _unpack_weights(path))
     with damaged_if(path, *_RAISED_BY_ZIPFILE), zipfile.ZipFile(path) as archive:
-        config = archive.read(_top_folder(archive, path) + _CONFIG)
+        top = _top_folder(archive, path)
+        config = archive.read(top + _CONFIG)
+        if top + _METADATA in archive.namelist():
+            _add_version(source, archive.read(top + _METADATA))
     _add_config(source, parse_object(config, path))
     return source
+
+
+def _add_version(source: Source, metadata: bytes) -> None:
+    source.keras_version = _json.as_text(parse_object(metadata, source.path).get("keras_version"))
 
 
 def _add_config(source: Source, config: _json.Object) -> None:

@@ -57,6 +57,21 @@ class Source:
         return KerasLayer.parse(self.config)
 
     @functools.cached_property
+    def is_from_keras_3(self) -> bool | None:
+        """None if the file does not tell."""
+        if self.keras_version:
+            return self.keras_version.startswith("3")
+        if self.config:
+            return any("batch_shape" in layer.config for _, layer in self.keras_model.walk())
+        if self.naming is Naming.OBJECT_GRAPH:
+            return any(name.endswith("_momentum") for name in self.object_graph.full_names.values())
+        if self.naming is Naming.KERAS_VARS and any("name" in each for each in self.attributes.values()):
+            return True
+        if self.naming is Naming.KERAS_VARS and any(group.startswith("metrics") for group in self.attributes):
+            return False
+        return None if self.naming in (Naming.KERAS_VARS, Naming.METADATA) else False
+
+    @functools.cached_property
     def object_graph(self) -> ObjectGraph:
         """The graph of Python objects in an object-based checkpoint."""
         return ObjectGraph(self.tensors[OBJECT_GRAPH], self.tensors, self.path)

@@ -10,7 +10,7 @@ STATISTICS = ("moving_mean", "moving_variance")  # a batch norm's, in the order 
 _STATISTIC = re.compile(
     r"((^|/)(moving_mean|moving_variance|ExponentialMovingAverage)|_running_(mean|std))(_\d+)?(:0)?$"
 )
-_BOOKKEEPING = re.compile(r"(^|/)(_?\w*metrics\w*|keras_api|ExponentialMovingAverage)/")
+_BOOKKEEPING = re.compile(r"(^|[/\\])(_?\w*metrics\w*|keras_api|ExponentialMovingAverage)[/\\]")  # \ on Windows
 
 
 def is_statistic(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Keras's `.h5`, where attributes give the order and the names of the tensors."""
 
 import itertools
+import posixpath
 import re
 from typing import NamedTuple
 
@@ -31,12 +32,23 @@ def h5_weights(source: Source) -> list[H5Weight]:
     """Returns the model's weights in Keras's order. A file from `save_weights` has its layers at the root."""
     root = "model_weights/" if "model_weights" in source.attributes else ""
     layers = [*_listed(source, root.removesuffix("/"), "layer_names"), "top_level_model_weights"]
-    weights = [
-        H5Weight(f"{root}{layer}/{name}", name, layer)
+    return [
+        H5Weight(_listed_key(source, f"{root}{layer}", name), name, layer)
         for layer in layers
-        for name in _listed(source, f"{root}{layer}", "weight_names")
+        for name in _listed(source, _key(root, layer), "weight_names")
     ]
-    return [weight for weight in weights if weight.key in source.tensors]
+
+
+def _key(group: str, name: str) -> str:
+    """Returns where HDF5 puts a name in a group. It reads `//` as `/`, and a leading `/` as the root."""
+    return "/".join(part for part in posixpath.join(group, name).split("/") if part not in ("", "."))
+
+
+def _listed_key(source: Source, group: str, name: str) -> str:
+    key = _key(group, name)
+    if key not in source.tensors:
+        raise damaged(source.path, f"it lists {key!r}, but lacks it")
+    return key
 
 
 def _listed(source: Source, group: str, attribute: str) -> list[str]:
@@ -54,9 +66,7 @@ def find(source: Source, hints: Hints) -> Inventory:
         names_custom_optimizer=compiled.is_custom,
         keeps_averages=bool(compiled.config.get("use_ema")),
     )
-    names = {f"{_GROUP}/{name}": name for name in _listed(source, _GROUP, "weight_names")}
-    if missing := [key for key in names if key not in source.tensors]:
-        raise damaged(source.path, f"it lists {missing[0]!r}, but lacks it")
+    names = {_listed_key(source, _GROUP, name): name for name in _listed(source, _GROUP, "weight_names")}
     if not names:
         return inventory
     if compiled.rule is Rule.OTHER:
