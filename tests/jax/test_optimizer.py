@@ -215,3 +215,8 @@ def test_adamw_has_optaxs_signature_and_decay():
     assert defaults(adamw) == defaults(optax.adamw)
     ours, theirs = (train(make(0.01, eps=1e-30, weight_decay=0.5))[0] for make in (adamw, optax.adamw))
     np.testing.assert_allclose(ours["a"][:4], theirs["a"][:4], rtol=1e-4)
+
+
+@pytest.mark.parametrize("mu_dtype", [jnp.complex64, jnp.float32])
+def test_complex_weights_take_their_own_mu_dtype(mu_dtype):
+    assert adam(0.1, mu_dtype=mu_dtype).init(jnp.ones(2, jnp.complex64)).m.dtype == jnp.complex64

@@ -155,3 +155,9 @@ def test_adamw_is_kerass_own_in_bits_and_reloads(tmp_path):
     for name in "m.keras", "m.weights.h5":
         (stored,) = tfadam.checkpoint.read(tmp_path / name).optimizers
         assert (stored.step, stored.settings["variant"], len(stored.m)) == (3, "keras", 2)
+
+
+def test_optimizers_are_numbered_as_keras_numbers_its_own():
+    keras.backend.clear_session()
+    names = [kind().name for kind in (tfadam.keras.Adam, tfadam.keras.Adam, tfadam.keras.AdamW, tfadam.keras.AdamW)]
+    assert names == ["tfadam", "tfadam_1", "adamw", "adamw_1"]

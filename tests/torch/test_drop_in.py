@@ -10,6 +10,7 @@ from support import assert_same_bits
 from torch.optim import lr_scheduler
 from torch.testing._internal.two_tensor import TwoTensor
 
+import tfadam
 from tfadam.torch import Adam, AdamW
 
 both_paths = pytest.mark.parametrize("fused", [None, False], ids=["kernel", "operations"])
@@ -240,3 +241,27 @@ def test_lazy_with_only_dense_gradients_is_refused():
         with pytest.raises(ValueError, match="sparse=True"):
             optimizer.step()
     assert optimizer.export_state().step == 0
+
+
+def test_the_keywords_of_torchs_adam_for_decay():
+    w = torch.ones(3)
+    with pytest.raises(ValueError, match=r"In torch\.optim\.Adam it is an L2 penalty.*to your loss"):
+        tfadam.torch.Adam([w], weight_decay=0.1)
+    with pytest.raises(ValueError, match="not the decay of variant='tf1'"):
+        tfadam.torch.Adam([w], weight_decay=0.1, variant="tf1", decoupled_weight_decay=True)
+    results = []
+    for kind in torch.optim.Adam, tfadam.torch.Adam:
+        results.append(torch.ones(3))
+        results[-1].grad = torch.tensor([1.0, -2.0, 3.0])
+        kind(results[-1:], 0.1, weight_decay=0.3, decoupled_weight_decay=True, differentiable=False).step()
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5)
+
+
+def test_a_rate_function_without_an_argument_is_refused_at_once():
+    for build in (
+        lambda rate: tfadam.torch.Adam([torch.ones(1)], rate),
+        lambda rate: tfadam.Adam([torch.ones(1).numpy()], rate),
+        tfadam.jax.adam,
+    ):
+        with pytest.raises(TypeError, match="must take one argument"):
+            build(lambda: 0.1)

@@ -404,11 +404,11 @@ def test_a_decay_of_torchs_that_means_something_else_is_refused():
         tfadam.torch.AdamW([w]).load_state_dict(torch.optim.Adam([w], weight_decay=0.01).state_dict())
     with pytest.raises(ValueError, match="not the decay of variant='tf1'"):
         Adam([w], variant="tf1").load_state_dict(torch.optim.AdamW([w]).state_dict())
-    before_2_6 = torch.optim.AdamW([w]).state_dict()
-    del before_2_6["param_groups"][0]["decoupled_weight_decay"]
-    tfadam.torch.AdamW([w]).load_state_dict(before_2_6)
+    before_2_7 = torch.optim.AdamW([w]).state_dict()
+    del before_2_7["param_groups"][0]["decoupled_weight_decay"]
+    tfadam.torch.AdamW([w]).load_state_dict(before_2_7)
     with pytest.raises(ValueError, match="does not say that it is AdamW's"):
-        Adam([w]).load_state_dict(before_2_6)
+        Adam([w]).load_state_dict(before_2_7)
 
 
 def test_format_2_state_dict_still_opens():

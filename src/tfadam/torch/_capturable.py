@@ -149,13 +149,14 @@ _WITHOUT_GRADIENT = torch.empty(0, device="cpu")  # it keeps a parameter's posit
 _steps: weakref.WeakValueDictionary[int, CapturedStep] = weakref.WeakValueDictionary()
 
 
-@torch.library.custom_op("tfadam::step", mutates_args=("updated", "scalars"))
+@torch.library.custom_op(
+    "tfadam::step",
+    mutates_args=("updated", "scalars"),
+    # torch 2.6 cannot infer it from these annotations.
+    schema="(SymInt number, bool[] has_gradient, Tensor(a!)[] updated, Tensor[] gradients, Tensor(b!)[] scalars) -> ()",
+)
 def _step(
-    number: int,
-    has_gradient: Sequence[bool],
-    updated: Sequence[Tensor],
-    gradients: Sequence[Tensor],
-    scalars: Sequence[Tensor],
+    number: int, has_gradient: list[bool], updated: list[Tensor], gradients: list[Tensor], scalars: list[Tensor]
 ) -> None:
     _steps[number].run_traced(has_gradient, updated, gradients, scalars)
 

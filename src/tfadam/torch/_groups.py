@@ -11,7 +11,7 @@ from tfadam._backends.torch import compat
 from tfadam._backends.torch.arithmetic import on_host
 from tfadam._backends.torch.dispatch import Path
 from tfadam._rule import Number
-from tfadam._settings import Settings, is_plain_number
+from tfadam._settings import Settings, beta_pair, is_plain_number
 from tfadam._variants import VARIANTS, Unstated, VariantName
 
 Group: TypeAlias = dict[str, Any]  # as torch declares it
@@ -28,10 +28,7 @@ _HASHED_BY_VALUE = frozenset({float, int, bool, str, Unstated, type(None)})
 
 def settings_of(group: Group) -> Settings:
     """Returns the settings as they are now, since schedulers write to groups. An `lr` on a device stays there."""
-    try:
-        beta1, beta2 = group["betas"]
-    except (TypeError, ValueError):
-        raise ValueError(f"betas is {group['betas']!r}, but must be a pair such as (0.9, 0.999).") from None
+    beta1, beta2 = beta_pair(group["betas"])
     lr = group["lr"]
     values = (lr, beta1, beta2, group["eps"], *_values_spelled_alike(group))
     if _HASHED_BY_VALUE.issuperset(map(type, values)):

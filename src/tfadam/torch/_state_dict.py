@@ -136,7 +136,7 @@ def _take_over_from_torch(group: Group, own: Group) -> None:
     if not decay:
         return
     variant = _groups.variant_for_torchs_decay(own["variant"])
-    # Before torch 2.6, the state dicts of Adam and AdamW look alike. An optimizer with the same decay tells.
+    # Before torch 2.7, the state dicts of Adam and AdamW look alike. An optimizer with the same decay tells.
     if not group.get("decoupled_weight_decay", decay == own["weight_decay"]):
         raise ValueError(
             f"the state dict has weight_decay={decay}, and does not say that it is AdamW's. torch's Adam adds that "
