@@ -12,7 +12,7 @@ from tfadam._numpy import Adam, IndexedSlices
 from tfadam._state import AdamState
 from tfadam._verify.identify import verify
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Adam", "AdamState", "IndexedSlices", "get_num_threads", "set_num_threads", "verify"]
 
 if _typing.TYPE_CHECKING:

@@ -125,16 +125,18 @@ def continued_in_tensorflow(ck, stored, keys, predict, data):
 
 def test_resume_a_v1_file_of_unnamed_variables():
     def predict(x, kernel, dense, bias, dense_bias):
-        image = tf.nn.avg_pool(tf.tanh(tf.nn.conv2d(x, kernel, 1, "SAME") + bias), 2, 2, "VALID")
-        return tf.tanh(tf.reshape(image, (len(x), -1)) @ dense + dense_bias)
+        image = tf.nn.max_pool(tf.nn.relu(tf.nn.conv2d(x, kernel, 1, "SAME") + bias), 2, 2, "VALID")
+        return tf.reshape(image, (len(x), -1)) @ dense + dense_bias
 
     ck, data = checkpoint.read(CORPUS / "v1-single-file/cnn_simple.ckpt-2"), batches((28, 28, 1), (10,))[:10]
     model = nn.Sequential(
-        nn.Conv2d(1, 64, 3, padding=1), nn.Tanh(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(12544, 10), nn.Tanh()
+        nn.Conv2d(1, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12544, 10)
     )
-    losses = torch_losses(model, tfadam.torch.resume(model, ck), data, channels_first)
+    losses = torch_losses(
+        model, tfadam.torch.resume(model, ck, example=channels_first(data[0][0])), data, channels_first
+    )
     np.testing.assert_allclose(
-        losses, continued_in_tensorflow(ck, ck.optimizers[0], list(ck.weights), predict, data), atol=1e-4
+        losses, continued_in_tensorflow(ck, ck.optimizers[0], list(ck.weights), predict, data), rtol=1e-5
     )
 
 

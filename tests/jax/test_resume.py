@@ -41,7 +41,7 @@ def test_into_flax(tmp_path):
     predict = lambda variables, x: InFlax().apply(variables, x, mutable="batch_stats")[0]
     with pytest.raises(ValueError, match="- order: "):  # nothing proves which of two square layers runs first
         tfadam.jax.resume(variables, tmp_path / "m.keras")
-    resumed = tfadam.jax.resume(variables, tmp_path / "m.keras", accept=["order", "assumed"])
+    resumed = tfadam.jax.resume(variables, tmp_path / "m.keras", accept=["order", "unchecked", "assumed", "gradients"])
     assert_same_losses(jax_losses(predict, *resumed, data[STOP:]), expected)
 
 
@@ -52,7 +52,8 @@ def test_into_nnx_with_a_frozen_layer(tmp_path):
     graph, params = nnx.split(nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.tanh, nnx.Linear(4, 4, rngs=rngs)))
     predict = lambda params, x: nnx.merge(graph, params)(x)
     assert_same_losses(
-        jax_losses(predict, *tfadam.jax.resume(params, tmp_path / "m.h5", accept="order"), DATA[STOP:]), expected
+        jax_losses(predict, *tfadam.jax.resume(params, tmp_path / "m.h5", accept=["order", "unchecked"]), DATA[STOP:]),
+        expected,
     )
 
 
@@ -77,4 +78,4 @@ def test_match_shows_the_evidence_and_does_not_raise_for_an_open_point(tmp_path)
     assert report.open_points == []
     unchecked = tfadam.jax.match(params, tmp_path / "m.keras")
     assert {row.evidence for row in unchecked} == {"the order; unchecked"}
-    assert [point.split(":")[0] for point in unchecked.open_points] == ["- order"]
+    assert [point.split(":")[0] for point in unchecked.open_points] == ["- order", "- unchecked"]

@@ -24,6 +24,7 @@ from tfadam.torch import restore, resume, save
 
 DATA = batches((4,), (2,))
 STATED = {"betas": (0.9, 0.999), "eps": 1e-7}
+BARE = STATED | {"accept": "unchecked"}  # for a file with no architecture
 
 
 def source(k, **first):
@@ -76,19 +77,26 @@ def test_a_keras_port_settles_regularizers_and_constraints_by_having_them(tmp_pa
 def test_safetensors_keeps_what_is_open_and_an_earlier_layout_says_that_it_did_not(tmp_path, command):
     keras_run(source(keras, kernel_regularizer="l1"), keras.optimizers.Adam(), DATA[:STOP], tmp_path / "m.h5")
     command("convert", tmp_path / "m.h5", tmp_path / "m.safetensors", "--state")
-    assert open_words(resume, port(), tmp_path / "m.safetensors", message="l1=0.01") == ["regularizers"]
+    assert open_words(resume, port(), tmp_path / "m.safetensors", message="l1=0.01") == ["unchecked", "regularizers"]
     model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
     assert open_words(resume, model, ROOT / "tests/fixtures/layout-2.safetensors", message="earlier tfadam") == [
-        "assumed"
+        "unchecked",
+        "assumed",
     ]
 
 
 def test_what_a_bare_checkpoint_does_not_state_is_settled_by_giving_it(tmp_path):
     expected = keras_run(source(tf_keras), tf_keras.optimizers.Adam(0.01), DATA, tmp_path / "ck")
-    assert open_words(resume, port(), tmp_path / "ck", message="beta1=0.9.*clipping, weight decay") == ["assumed"]
-    assert open_words(resume, port(), tmp_path / "ck", betas=(0.9, 0.999), message="be epsilon=1e-07") == ["assumed"]
+    assert open_words(resume, port(), tmp_path / "ck", message="beta1=0.9.*clipping, weight decay") == [
+        "unchecked",
+        "assumed",
+    ]
+    assert open_words(resume, port(), tmp_path / "ck", betas=(0.9, 0.999), message="be epsilon=1e-07") == [
+        "unchecked",
+        "assumed",
+    ]
     model = port()
-    assert_same_losses(torch_losses(model, resume(model, tmp_path / "ck", **STATED), DATA[STOP:]), expected)
+    assert_same_losses(torch_losses(model, resume(model, tmp_path / "ck", **BARE), DATA[STOP:]), expected)
 
 
 @pytest.mark.parametrize("name", ["m.h5", "saved_model/"])
@@ -129,9 +137,13 @@ def test_averages_are_not_told_from_accumulators_by_their_size(option, tmp_path)
     original = source(keras)
     expected = keras_run(original, keras.optimizers.Adam(0.01, **option), DATA, path := tmp_path / "m.weights.h5")
     assert "step" in checkpoint.read(path).optimizers[0].assumed
-    assert open_words(resume, port(), path, message="does not tell which", **STATED) == ["assumed", "averages"]
+    assert open_words(resume, port(), path, message="does not tell which", **STATED) == [
+        "unchecked",
+        "assumed",
+        "averages",
+    ]
     model = source(keras)
-    optimizer = tfadam.keras.resume(model, path, **STATED, **option)
+    optimizer = tfadam.keras.resume(model, path, **BARE, **option)
     assert_same_losses(keras_losses(model, optimizer, DATA[STOP:]), expected)
     for ours, theirs in zip(optimizer.variables[2:6], original.optimizer.variables[2:6]):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
@@ -187,7 +199,7 @@ def test_clipnorm_over_the_gates_of_flaxs_lstm(tmp_path):
     optimizer = keras.optimizers.Adam(0.02, clipnorm=0.01)
     expected = keras_run(chain(keras, (3, 4), keras.layers.LSTM(4)), optimizer, data, tmp_path / "m.keras")
     rnn = linen.RNN(linen.OptimizedLSTMCell(4))
-    resumed = tfadam.jax.resume(rnn.init(jax.random.key(0), data[0][0]), tmp_path / "m.keras")
+    resumed = tfadam.jax.resume(rnn.init(jax.random.key(0), data[0][0]), tmp_path / "m.keras", accept="unchecked")
     assert_same_losses(jax_losses(lambda params, x: rnn.apply(params, x)[:, -1], *resumed, data[STOP:]), expected)
 
 
@@ -220,18 +232,21 @@ def test_layers_that_would_train_otherwise(tmp_path):
 
     model = build(padding_idx=0)
     model[3].bias.requires_grad_(False)
-    assert open_words(resume, model, path, message=r"padding_idx.*trained '3.bias'.*Keep '2' in eval") == ["layers"]
+    assert open_words(resume, model, path, message=r"padding_idx.*trained '3.bias'.*Keep '2' in eval") == [
+        "gradients",
+        "layers",
+    ]
     model = build()
     model[2].eval()
-    resume(model, path)
-    assert open_words(resume, model, path, lazy=True, message="sparse=True") == []
+    resume(model, path, accept="gradients")
+    assert open_words(resume, model, path, lazy=True, accept="gradients", message="sparse=True") == []
 
 
 def test_clipping_that_comes_as_a_keyword_is_open_for_a_dense_embedding(tmp_path):
     table = {"table/embeddings": np.ones((7, 4), "f")}
     checkpoint.write(tmp_path / "m", table, tfadam.AdamState(table, table, 0.9**2, 0.999**2))
-    given = STATED | {"lr": 0.1, "global_clipnorm": 1.0}
-    assert open_words(resume, nn.Embedding(7, 4), tmp_path / "m", **given) == ["gradients"]
+    given = BARE | {"lr": 0.1, "global_clipnorm": 1.0}
+    assert open_words(resume, nn.Embedding(7, 4), tmp_path / "m", **given) == ["unchecked", "gradients"]
     resume(nn.Embedding(7, 4, sparse=True), tmp_path / "m", **given)
 
 
@@ -240,8 +255,8 @@ def test_a_forget_bias_that_no_graph_shows_is_asked_for(tmp_path):
     expected, _ = session_run(cells, data, save_to=tmp_path / "model.ckpt")
     (tmp_path / "model.ckpt.meta").unlink()
     model = Net(lambda net, x: net.lstm(x)[0][:, -1], lstm=nn.LSTM(4, 4, 2, batch_first=True))
-    stated = {"lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-8}
-    assert open_words(resume, model, tmp_path, message="forget_bias", **stated) == ["assumed"]
+    stated = {"lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-8, "accept": "unchecked"}
+    assert open_words(resume, model, tmp_path, message="forget_bias", **stated) == ["unchecked", "assumed"]
     assert_same_losses(torch_losses(model, resume(model, tmp_path, forget_bias=1.0, **stated), data[STOP:]), expected)
 
 
@@ -319,7 +334,7 @@ def test_restore_names_the_settings_that_differ_and_what_stays_behind():
 def test_save_writes_the_rate_and_the_betas_and_refuses_what_it_cannot_write(tmp_path):
     original, legacy = source(tf_keras), tf_keras.optimizers.legacy.Adam(0.01)
     keras_run(original, legacy, DATA[:STOP], like := tmp_path / "ck")
-    optimizer = resume(model := port(), like, lr=0.03, betas=(0.5, 0.75), eps=1e-7)
+    optimizer = resume(model := port(), like, lr=0.03, betas=(0.5, 0.75), eps=1e-7, accept="unchecked")
     torch_losses(model, optimizer, DATA[STOP : STOP + 2])
     save(model, optimizer, tmp_path / "back", like=like)
     tf.train.Checkpoint(model=original, optimizer=legacy).read(str(tmp_path / "back")).assert_consumed()
@@ -334,7 +349,7 @@ def test_save_refuses_stale_averages_and_moments_without_a_slot(tmp_path):
     keras_run(
         source(tf_keras, trainable=False), tf_keras.optimizers.Adam(use_ema=True), DATA[:2], like := tmp_path / "ck"
     )
-    optimizer = resume(model := port(), like, accept="averages", **STATED)
+    optimizer = resume(model := port(), like, accept=["unchecked", "averages"], **STATED)
     model.requires_grad_(True)
     torch_losses(model, optimizer, DATA[:1])
     words = open_words(save, model, optimizer, tmp_path / "back", like=like)

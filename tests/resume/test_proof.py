@@ -129,8 +129,9 @@ def test_a_faithful_port_needs_no_help(name, tmp_path):
     expected = short_run(source, data, path)
     table = match(model, path, example=torch.zeros(1, *source.input_shape[1:]))
     assert {row.evidence for row in table} == {"outputs agree"}
-    assert ("Unchecked: 'lambda" in str(table)) == ("Lambda" in name)
-    optimizer = resume(model, path, example=torch.zeros(1, *source.input_shape[1:]))
+    assert ("unchecked at 'lambda" in str(table)) == ("Lambda" in name)
+    accept = ["unchecked"] if "Lambda" in name else []
+    optimizer = resume(model, path, example=torch.zeros(1, *source.input_shape[1:]), accept=accept)
     assert_same_losses(torch_losses(model, optimizer, data[STOP : STOP + 3]), expected)
 
 
@@ -247,7 +248,7 @@ def test_expected_chooses_and_checks_where_the_file_has_no_architecture(tmp_path
 def test_a_new_head_keeps_its_weights(tmp_path):
     chain(keras, (4,), K.Dense(4, "tanh"), K.Dense(4, "tanh"), K.Dense(3, name="top")).save(tmp_path / "m.keras")
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 9))
-    table = match(model, tmp_path / "m.keras", names={"top": None, "4": None}, lr=0.1)
+    table = match(model, tmp_path / "m.keras", names={"top": None, "4": None}, lr=0.1, accept="unchecked")
     assert ([row.target for row in table][::2], table.open_points) == (["0.weight", "2.weight"], [])
 
 
@@ -365,7 +366,7 @@ def test_a_random_port_is_right_or_refused_and_a_fault_is_found_at_its_layer(see
     for name in "m.h5", "weights.h5":
         port = copy.deepcopy(model)
         try:
-            resume(port, tmp_path / name, example=torch.zeros(2, 4), lr=0.1)
+            resume(port, tmp_path / name, example=torch.zeros(2, 4), lr=0.1, accept=["unchecked"] * (name != "m.h5"))
         except ValueError as error:
             assert (name, "- order: " in str(error)) == ("weights.h5", True)
         else:
@@ -397,7 +398,7 @@ def test_a_tied_embedding_that_a_weights_file_stores_twice(tmp_path):
     expected = source(ids).numpy()
     source.save_weights(str(tmp_path / "tf_model.h5"))
     model = Net(lambda net, x: net.table(x) @ net.table.weight.T, table=nn.Embedding(7, 4))
-    resume(model, tmp_path / "tf_model.h5", lr=0.1)
+    resume(model, tmp_path / "tf_model.h5", lr=0.1, accept="unchecked")
     np.testing.assert_allclose(model(torch.tensor(ids)).detach(), expected, atol=1e-7)
 
 
@@ -435,7 +436,7 @@ def test_without_an_architecture_a_flatten_is_seen_or_refused_but_never_guessed(
     model = Net(
         lambda m, x: m.b(m.a(m.conv(x).mean((2, 3)))), conv=nn.Conv2d(3, 2, 1), a=nn.Linear(2, 8), b=nn.Linear(8, 3)
     )
-    resume(model, tmp_path / "weights.h5", lr=0.1)
+    resume(model, tmp_path / "weights.h5", lr=0.1, accept="unchecked")
     np.testing.assert_allclose(model(channels_first(x)).detach(), expected, atol=1e-6)
 
     # The layer after the flatten is as wide as another's output, and the view takes images of any size.

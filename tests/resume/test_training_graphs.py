@@ -145,9 +145,9 @@ def test_a_partitioned_embedding_with_only_sparse_updates(strategy, tmp_path, co
         table = v1.get_variable("embedding", (11, 2), partitioner=v1.fixed_size_partitioner(3))
         return v1.nn.embedding_lookup(table, ids[:, 0], partition_strategy=strategy)
 
-    def losses(path, **keywords):
+    def losses(path, accept=(), **keywords):
         model = Net(lambda net, ids: net.table(ids[:, 0]), table=nn.Embedding(11, 2))
-        optimizer = resume(model, path, **keywords)
+        optimizer = resume(model, path, accept=["unchecked", *accept], **keywords)
         tfadam.torch.save(model, optimizer, tmp_path / "back/ck", like=path, force=True)
         assert np.array_equal(*(checkpoint.read(each).weights["embedding"] for each in (path, tmp_path / "back/ck")))
         return torch_losses(model, optimizer, data[STOP:], torch.tensor)
@@ -159,8 +159,8 @@ def test_a_partitioned_embedding_with_only_sparse_updates(strategy, tmp_path, co
         assert_same_losses(losses(path), expected)
     (tmp_path / "ck.meta").unlink()
     with pytest.raises(ValueError, match="partition_strategy"):
-        losses(tmp_path / "ck", lr=0.01, accept="assumed")
-    assert_same_losses(losses(tmp_path / "ck", lr=0.01, accept="assumed", layouts={"embedding": strategy}), expected)
+        losses(tmp_path / "ck", lr=0.01, accept=["assumed"])
+    assert_same_losses(losses(tmp_path / "ck", lr=0.01, accept=["assumed"], layouts={"embedding": strategy}), expected)
 
 
 @pytest.mark.parametrize("epsilon", [1e-3, 0.1])
@@ -193,7 +193,7 @@ def test_a_layer_norm_after_a_loop(norm_epsilon, tmp_path):
 
     data = batches((3, 4), (2,))
     expected, _ = session_run(predict, data, tmp_path / "model")
-    optimizer = resume(model := ported(norm_epsilon), tmp_path / "model")
+    optimizer = resume(model := ported(norm_epsilon), tmp_path / "model", accept="unchecked")
     assert_same_losses(torch_losses(model, optimizer, data[STOP:]), expected)
     with pytest.raises(ValueError, match=r"outputs: .* at 'norm'"):
         resume(ported(epsilon=0.1), tmp_path / "model")

@@ -40,7 +40,7 @@ def losses_in_trainer(name, folder, checkpoint=None):
     optimizer = tfadam.torch.resume(
         model, RECORDED / name / "ckpt", example=words[:1], lr=rate, eps=1e-5, weight_decay=0.1,
         exclude_from_weight_decay=NOT_DECAYED, global_clipnorm=2.0,
-        accept="gradients",  # the recorded run made its gradients dense before it clipped them
+        accept=["unchecked", "gradients"],  # the recorded run made its gradients dense before it clipped them
     )  # fmt: skip
     losses = []
     model.register_forward_hook(lambda module, inputs, output: losses.append(output.loss.item()))

@@ -119,7 +119,9 @@ def test_its_neighbours_are_checked(name, tmp_path):
         resume(Net(lambda net, x: forward(net, x, torch.relu), **modules), path, example=x, lr=0.1)
     model = Net(lambda net, x: forward(net, x, torch.tanh), **modules)
     assert {row.evidence for row in match(model, path, example=x, lr=0.1)} == {"outputs agree"}
-    resume(model, path, example=x, lr=0.1)
+    with pytest.raises(ValueError, match=r"- unchecked: .*'lambda"):
+        resume(model, path, example=x, lr=0.1)
+    resume(model, path, example=x, lr=0.1, accept="unchecked")
     np.testing.assert_allclose(model(x).detach(), expected, atol=1e-6)
 
 
@@ -145,8 +147,8 @@ def test_branches_that_only_unknown_layers_tell_apart(halves, join, tmp_path):
     with pytest.raises(ValueError, match="- order: Two pairings"):
         resume(port("a", "b"), path, lr=0.1)
     for model, options in (
-        (port("user", "item"), {}),
-        (port("a", "b"), {"names": {"user": "a"}}),
+        (port("user", "item"), {"accept": "unchecked"}),
+        (port("a", "b"), {"names": {"user": "a"}, "accept": "unchecked"}),
         (port("a", "b"), {"example": x, "expected": expected}),
     ):
         resume(model, path, lr=0.1, **options)
@@ -160,5 +162,5 @@ def test_a_mask_may_have_another_form_in_the_port(tmp_path):
 
     x, expected = saved((4,), compute, path := tmp_path / "m.h5")
     model = Net(lambda net, x: net.b(net.a(x).masked_fill(x <= 0, 0)), a=nn.Linear(4, 4), b=nn.Linear(4, 3))
-    resume(model, path, lr=0.1)
+    resume(model, path, lr=0.1, accept="unchecked")
     np.testing.assert_allclose(model(x).detach(), expected, atol=1e-6)

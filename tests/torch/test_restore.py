@@ -110,7 +110,7 @@ def test_wrapped_and_parametrized_modules_get_the_layout_of_what_is_inside(wrap,
     ((name, _),) = restored.named_parameters()
     optimizer = tfadam.torch.Adam(restored.parameters())
     tfadam.torch.restore(restored, optimizer, ck, {"kernel": name.removeprefix("module.").removeprefix("_orig_mod.")})
-    tfadam.torch.resume(resumed, ck, lr=0.1, eps=1e-8, betas=(0.5, 0.25), example=torch.ones(1, 3))
+    tfadam.torch.resume(resumed, ck, lr=0.1, eps=1e-8, betas=(0.5, 0.25), example=torch.ones(1, 3), accept="unchecked")
     for model in restored, resumed:
         assert_same_bits(next(model.parameters()).detach(), ck.weights["kernel"].T)
 
@@ -144,7 +144,7 @@ def test_resume_holds_one_tensor_at_a_time(tmp_path):
     ck = stored(tmp_path, **{f"dense_{number}/kernel": (1000, 1000) for number in range(4)})
     model = nn.Sequential(*(nn.Linear(1000, 1000, False) for _ in range(4)))
     tracemalloc.start()
-    tfadam.torch.resume(model, ck, lr=0.1, eps=1e-8, betas=(0.5, 0.25), accept="order")
+    tfadam.torch.resume(model, ck, lr=0.1, eps=1e-8, betas=(0.5, 0.25), accept=["order", "unchecked"])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 4e6 + 2.5e6  # and the chunks that are being read

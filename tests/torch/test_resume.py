@@ -48,8 +48,12 @@ def test_every_layout_from_every_format(network, writer, tmp_path):
     for name in names:
         model = build_in_torch()
         example = None if isinstance(model, nn.Sequential) else prepare(data[0][0])
-        unstored = {} if name in ("m.keras", "m.h5") else {"eps": 1e-4, "betas": (0.9, 0.999), "accept": "order"}
-        optimizer = resume(model, tmp_path / name, example=example, **unstored)
+        is_whole = name in ("m.keras", "m.h5")
+        unstored = {} if is_whole else {"eps": 1e-4, "betas": (0.9, 0.999)}
+        accept = [] if is_whole else ["order", "unchecked"]
+        # The run made its embedding's gradient dense, which no file shows.
+        accept += ["gradients"] if network == "recurrent" and k is keras else []
+        optimizer = resume(model, tmp_path / name, example=example, accept=accept, **unstored)
         assert_same_losses(torch_losses(model, optimizer, data[STOP:], prepare), expected)
 
 
@@ -116,7 +120,7 @@ def test_from_an_object_based_checkpoint_to_torch_and_back(network, writer, tmp_
     expected = keras_run(source, original, data[: STOP + 4], tmp_path / "ck")
     model = build_in_torch()
     optimizer = resume(
-        model, tmp_path / "ck", example=prepare(data[0][0]), eps=1e-4, betas=(0.9, 0.999), accept="order"
+        model, tmp_path / "ck", example=prepare(data[0][0]), eps=1e-4, betas=(0.9, 0.999), accept=["order", "unchecked"]
     )
     losses = torch_losses(model, optimizer, data[STOP : STOP + 2], prepare)
     save(model, optimizer, tmp_path / "back", like=tmp_path / "ck")
@@ -152,7 +156,7 @@ def test_an_ambiguity_lists_the_candidates_and_offers_no_guess(tmp_path):
     )
     names = {first_key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"): "first.weight"}
     assert_refused(model, path, "ambiguous.*the model's 'last', 'middle'", names=names)
-    optimizer = resume(model, path, example=torch.ones(1, 4), accept="assumed")
+    optimizer = resume(model, path, example=torch.ones(1, 4), accept=["unchecked", "assumed"])
     assert_same_losses(torch_losses(model, optimizer, DATA[STOP:]), expected)
 
 
@@ -210,7 +214,7 @@ def test_a_file_without_state_starts_afresh_and_an_unknown_rate_is_asked_for(tmp
     tfadam.checkpoint.write(tmp_path / "bare", weights)
     model = nn.Linear(2, 2, bias=False)
     assert_refused(model, tmp_path / "bare", "To start Adam afresh")
-    optimizer = resume(model, tmp_path / "bare", lr=0.5)
+    optimizer = resume(model, tmp_path / "bare", lr=0.5, accept="unchecked")
     assert (model.weight.tolist(), optimizer.param_groups[0]["lr"], model.weight.requires_grad) == (
         [[1, 3], [2, 4]],
         0.5,
@@ -220,7 +224,10 @@ def test_a_file_without_state_starts_afresh_and_an_unknown_rate_is_asked_for(tmp
     tfadam.checkpoint.write(tmp_path / "run", weights, tfadam.AdamState(weights, weights, 0.5**4, 0.75**4))
     assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "learning rate")
     assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "do not fit 0.9 and 0.999", lr=0.1)
-    assert resume(model, tmp_path / "run", lr=0.1, betas=(0.5, 0.75), eps=1e-8).export_state().step == 3
+    assert (
+        resume(model, tmp_path / "run", lr=0.1, betas=(0.5, 0.75), eps=1e-8, accept="unchecked").export_state().step
+        == 3
+    )
 
 
 def test_each_network_of_a_gan_takes_its_own_optimizer(tmp_path):
@@ -240,7 +247,10 @@ def test_each_network_of_a_gan_takes_its_own_optimizer(tmp_path):
     )
     for name, model in ("generator", nn.Linear(4, 4)), ("critic", nn.Linear(4, 1)):
         expected = keras_losses(networks[name], optimizers[name], data[name][STOP:])
-        assert_same_losses(torch_losses(model, resume(model, tmp_path / "ck", eps=1e-7), data[name][STOP:]), expected)
+        assert_same_losses(
+            torch_losses(model, resume(model, tmp_path / "ck", eps=1e-7, accept="unchecked"), data[name][STOP:]),
+            expected,
+        )
 
 
 def test_a_damaged_moment_is_met_before_anything_changes(tmp_path):
@@ -248,4 +258,4 @@ def test_a_damaged_moment_is_met_before_anything_changes(tmp_path):
     tfadam.checkpoint.write(tmp_path / "run", weights, tfadam.Adam(weights).export_state())
     data = tmp_path / "run.data-00000-of-00001"
     data.write_bytes(data.read_bytes()[:-1] + b"\1")
-    assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "checksum", lr=0.1, accept="assumed")
+    assert_refused(nn.Linear(2, 2, bias=False), tmp_path / "run", "checksum", lr=0.1, accept=["unchecked", "assumed"])

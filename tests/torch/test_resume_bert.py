@@ -34,6 +34,6 @@ def test_bert_from_its_own_names_into_transformers():
     )
     with pytest.raises(ValueError, match=r"Give 'bert\.embeddings\.word_embeddings' sparse=True"):
         resume(accept="assumed")
-    optimizer = resume(accept=["assumed", "gradients"])  # this run looked words up by one-hot rows
+    optimizer = resume(accept=["unchecked", "assumed", "gradients"])  # this run looked words up by one-hot rows
     losses = torch_losses(lambda x: model(x).logits, optimizer, list(zip(recorded["words"], recorded["targets"])))
     assert_same_losses(losses, recorded["losses"])

@@ -24,6 +24,7 @@ class Evaluation:
         self._recent_bytes = 0
         self._computed: set[Node] = set()
         self._fed = set(fed)
+        self.failures: dict[Node, Exception] = {}  # what each operation raised, when it last ran
         self.shapes: dict[Node, Shape] = {node: array.shape for node, array in fed.items()}
 
     def value(self, node: Node) -> Array | None:
@@ -90,8 +91,10 @@ class Evaluation:
         try:
             with np.errstate(all="ignore"):
                 result = OPERATIONS[node.op](*self._for_this_batch(inputs), **named, **node.attributes)
-        except (ValueError, TypeError, LookupError, ArithmeticError, MemoryError):  # the file's attributes do not fit
+        except (ValueError, TypeError, LookupError, ArithmeticError, MemoryError) as error:  # its inputs do not fit
+            self.failures[node] = error.with_traceback(None)
             return None
+        self.failures.pop(node, None)
         if isinstance(result, tuple):
             return result
         result = np.asarray(result)

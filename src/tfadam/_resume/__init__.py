@@ -9,7 +9,7 @@ from tfadam._graph import inputs_first
 from tfadam._resume.clipping import Share, clipnorm_shares
 from tfadam._resume.copying import assembled, links_by_name, placed_values
 from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.forward_pass import ForwardPass, Value, user_line
+from tfadam._resume.forward_pass import ForwardPass, NotRunError, Value, user_line
 from tfadam._resume.keras_extras import KerasExtras
 from tfadam._resume.keras_places import place_within, places_in
 from tfadam._resume.layers import ATTENTION_OUTPUT, LOOSE, RECURRENT_KIND_BY_GATES, Host, Kind, Layer, Model, Part
@@ -33,6 +33,7 @@ from tfadam._resume.outline import outline_of
 from tfadam._resume.report import Report
 from tfadam._resume.restoration import OwnOptimizer, prepare_restoration
 from tfadam._resume.run import Run, RunPath, prepare_run
+from tfadam._resume.snapshot import Snapshot, Undo
 from tfadam._resume.variables import Place, Variable, recognise_layers
 from tfadam._resume.way_back import Trained, write_back
 from tfadam.checkpoint._for_resuming import Constraint, KerasLayer, LayerName, Penalty, as_call, penalty_of
@@ -62,6 +63,7 @@ __all__ = [
     "Match",
     "Model",
     "Names",
+    "NotRunError",
     "OpenPoint",
     "OwnOptimizer",
     "Part",
@@ -72,7 +74,9 @@ __all__ = [
     "Run",
     "RunPath",
     "Share",
+    "Snapshot",
     "Trained",
+    "Undo",
     "Value",
     "Variable",
     "Word",

@@ -19,9 +19,7 @@ def read(contents: Contents) -> Graph:
     weights = stored_layers.variables_in(contents)
     if source.config:
         model = source.keras_model
-        is_keras_3 = source.keras_version.startswith("3") or any(
-            "batch_shape" in each.config for _, each in model.walk()
-        )
+        is_keras_3 = bool(source.is_from_keras_3)
         graph = read_keras(model, _by_layer(weights), is_keras_3, _in_words(source.training.get("loss")))
         placed = {node.attributes["key"] for node in graph.nodes if node.op == "weight"}
         strays = [each.name for each in weights if each.name not in placed and not each.place.graph_name]

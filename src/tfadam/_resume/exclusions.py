@@ -47,15 +47,14 @@ def _names_as_written(contents: Contents) -> dict[str, str]:
     """Returns, by key, the name that the run's optimizer saw. In Keras 3 that is "bias", without its layer."""
     source = contents.source
     weights = stored_layers.variables_in(contents)
-    is_keras_3 = source.keras_version.startswith("3")
+    is_keras_3 = source.is_from_keras_3
     if source.naming is Naming.OBJECT_GRAPH:
         full_names = source.object_graph.full_names
-        is_keras_3 = any(name.endswith("_momentum") for name in full_names.values())
         names = {each.name: f"{full_names.get(each.name, each.name)}:0" for each in weights}
     elif source.naming is Naming.KERAS_H5:
         names = {each.key: each.name for each in h5_weights(source)}
     elif variable_groups(source.tensors):
-        is_keras_3 = not source.keras_version.startswith("2")
+        is_keras_3 = is_keras_3 is not False
         names = {each.name: "/".join((*each.place.path, f"{variables.role_of(each)}:0")) for each in weights}
     else:
         names = {each.name: f"{each.name}:0" for each in weights}

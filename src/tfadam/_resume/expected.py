@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tfadam._graph import OPERATIONS
+from tfadam._graph import OPERATIONS, inputs_first
+from tfadam._messages import listed
 from tfadam._resume import copying
 from tfadam._resume.forced import Lookalikes
-from tfadam._resume.layers import Model
-from tfadam._resume.links import Evidence, Links
+from tfadam._resume.layers import Layer, Model
+from tfadam._resume.links import Evidence, Link, Links
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.proof import agreement
+from tfadam._resume.refusals import PASS_EXPECTED
 from tfadam._state import Array
 
 _TOLERANCE = 1e-3  # of the largest output
@@ -23,9 +25,8 @@ _LEFT_TO_THE_LOSS = ("identity", "softmax", "sigmoid")
 class Expectation:
     def __init__(self, expected: object, model: Model, weights: Mapping[str, Array]) -> None:
         if model.forward is None:
-            raise ValueError(
-                f"expected needs an example on which the model runs. {model.how_to_run} Nothing was changed."
-            )
+            cause = model.how_to_run or f"This one cannot be followed: {model.not_run}."
+            raise ValueError(f"expected needs an example on which the model runs. {cause} Nothing was changed.")
         is_several = isinstance(expected, (list, tuple)) and all(hasattr(each, "shape") for each in expected)
         arrays = expected if isinstance(expected, (list, tuple)) and is_several else [expected]
         try:
@@ -50,8 +51,9 @@ class Expectation:
         """Returns the one match that gives the expected outputs. `matched` takes further entries of `names`."""
         first = matched({})
         pairings = list(itertools.islice(_pairings(first.undecided), _MOST_PAIRINGS + 1))
-        are_all_tried = len(pairings) <= _MOST_PAIRINGS
-        candidates = (matched(entries) for entries in (pairings if are_all_tried else pairings[:1]))
+        if len(pairings) > _MOST_PAIRINGS:
+            pairings = [pairings[0], *_with_neighbours_exchanged(first.undecided)]
+        candidates = map(matched, pairings)
         meeting = [each for each in candidates if not each.problems and self.is_met(each)]
         if not meeting:
             difference = "" if first.problems else self._difference(first)
@@ -66,11 +68,38 @@ class Expectation:
                 notes=[*first.notes, "Several pairings give what was expected. Use a random example."]
             )
         found = meeting[0]
+        shown = self._weights_that_it_shows()
         links = [
-            link if link.evidence is Evidence.OUTPUTS else link._replace(evidence=Evidence.EXPECTED)
+            link._replace(evidence=Evidence.EXPECTED)
+            if link.name in shown and link.evidence is not Evidence.OUTPUTS
+            else link
             for link in found.links
         ]
-        return found._replace(links=links, notes=[*found.notes, "The model gives the expected outputs."], unchecked=())
+        note = "The model gives the expected outputs, which vouches for it in inference only."
+        return found._replace(links=links, notes=[*found.notes, note], unchecked=self._left_unchecked(found, links))
+
+    def _weights_that_it_shows(self) -> set[str]:
+        if not self._has_a_varied_input():
+            return set()
+        compared = inputs_first(self._forward.outputs[: len(self._expected)], lambda value: value.operands)
+        return {value.name for value in compared if value.is_weight}
+
+    def _has_a_varied_input(self) -> bool:
+        return any(each.size and (each != each.flat[0]).any() for each in self._forward.example)
+
+    def _left_unchecked(self, found: Match, links: Sequence[Link]) -> list[OpenPoint]:
+        if not found.unchecked:
+            return []
+        if not self._has_a_varied_input():
+            text = "The example is one number throughout, on which many a wrong model gives what was expected."
+            return [OpenPoint(Word.UNCHECKED, f"{text} {PASS_EXPECTED}")]
+        if not all(np.isfinite(each).any() for each in self._expected):
+            return [OpenPoint(Word.UNCHECKED, f"What was expected is not finite, so it shows nothing. {PASS_EXPECTED}")]
+        hidden = [link.name for link in links if link.evidence not in (Evidence.OUTPUTS, Evidence.EXPECTED)]
+        if not hidden:
+            return []
+        text = f"What was expected does not depend on {listed(dict.fromkeys(hidden), 4)}. Give every output, as a list."
+        return [OpenPoint(Word.UNCHECKED, text)]
 
     def _outputs(self, made: Links | Match, example: Sequence[Array]) -> list[Array]:
         links = copying.links_by_name(made.links)
@@ -115,10 +144,22 @@ class Expectation:
 def _pairings(groups: Sequence[Lookalikes]) -> Iterator[dict[str, str]]:
     """Yields entries of `names` for each way to pair the groups, first that of their own order."""
     orders = [itertools.islice(itertools.permutations(group.in_model), _MOST_PAIRINGS + 1) for group in groups]
-    for chosen in itertools.product(*orders):
-        yield {
-            theirs.tensor_names()[0]: ours.parts[role][0].name
-            for group, in_model in zip(groups, chosen)
-            for theirs, ours in zip(group.stored, in_model)
-            for role in [next((each for each in theirs.parts if each in ours.parts), next(iter(ours.parts)))]
-        }
+    return (_entries(groups, chosen) for chosen in itertools.product(*orders))
+
+
+def _with_neighbours_exchanged(groups: Sequence[Lookalikes]) -> Iterator[dict[str, str]]:
+    """Yields the pairings that are nearest to the groups' own order. If those miss, the example tells layers apart."""
+    for number, group in enumerate(groups):
+        for first in range(len(group.in_model) - 1):
+            orders = [list(each.in_model) for each in groups]
+            orders[number][first : first + 2] = reversed(group.in_model[first : first + 2])
+            yield _entries(groups, orders)
+
+
+def _entries(groups: Sequence[Lookalikes], orders: Sequence[Sequence[Layer]]) -> dict[str, str]:
+    return {
+        theirs.tensor_names()[0]: ours.parts[role][0].name
+        for group, in_model in zip(groups, orders)
+        for theirs, ours in zip(group.stored, in_model)
+        for role in [next((each for each in theirs.parts if each in ours.parts), next(iter(ours.parts)))]
+    }

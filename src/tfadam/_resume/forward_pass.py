@@ -15,6 +15,7 @@ from tfadam._graph import inputs_first
 from tfadam._state import Array, Shape
 
 _LIBRARIES = ("torch", "contextlib", "functools")
+_LONGEST_ERROR = 400  # characters
 
 
 @dataclass(eq=False)
@@ -36,6 +37,28 @@ class Value:
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         return f"{self.name}({shown})" if shown else self.name
+
+
+class NotRunError(Exception):
+    """The port cannot be run or followed. The message says why, and the cause is what the port raised, if it did."""
+
+    def __init__(self, reason: str, remedy: str = "", steps_taken: int = 0) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+        self.steps_taken = steps_taken  # of several attempts, the one that got furthest tells most
+
+    @classmethod
+    def raised_on(cls, shapes: Sequence[Shape], error: Exception, remedy: str, steps_taken: int = 0) -> "NotRunError":
+        said = " ".join(str(error).split())
+        said = said if len(said) <= _LONGEST_ERROR else f"{said[:_LONGEST_ERROR]}..."
+        inputs = f"an input of shape {shapes[0]}" if len(shapes) == 1 else f"inputs of the shapes {list(shapes)}"
+        failure = cls(f"on {inputs} it raised {type(error).__name__}: {said.rstrip('.')}", remedy, steps_taken)
+        failure.__cause__ = error
+        return failure
+
+    def on_the_example(self) -> ValueError:
+        """Returns the error for a port that fails on the caller's own example, which nothing can settle."""
+        return ValueError(f"the model does not run on example: {self}. Mend one of the two. Nothing was changed.")
 
 
 class UsePosition(NamedTuple):

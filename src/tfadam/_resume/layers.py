@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from tfadam._resume.forward_pass import ForwardPass
+from tfadam._resume.forward_pass import ForwardPass, NotRunError
 from tfadam._resume.layouts import AS_IS, Index, Layout
 from tfadam._resume.open_points import OpenPoint
 from tfadam._resume.order import Position
@@ -96,6 +96,7 @@ class Host:
     """What differs between the frameworks that a run can go on in."""
 
     is_keras = False
+    keywords: Collection[str] = ()  # of its optimizer, beyond the settings of every one
     may_move_axes = False  # whether a port usually takes its input's axes in another order
 
     def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
@@ -118,8 +119,9 @@ class Model(NamedTuple):
     aliases: Mapping[str, str]  # other names that users may give, such as those of tied weights
     host: Host
     forward: ForwardPass | None = None  # on the caller's example
-    trace: Callable[[list[Array]], ForwardPass | None] | None = None  # for a made-up one, if the caller gave none
-    how_to_run: str = ""  # a sentence for an error, where there is no pass
+    trace: Callable[[list[Array]], ForwardPass] | None = None  # on a made-up one; it raises NotRunError
+    not_run: NotRunError | None = None  # why there is neither
+    how_to_run: str = ""  # a sentence for an error, if an example would help
     untrainable: Collection[str] = ()
     penalties: Sequence[Penalty] = ()  # its own, each on a weight's name or on a layer's activity
     constraints: Sequence[Constraint] = ()

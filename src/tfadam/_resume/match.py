@@ -38,7 +38,7 @@ class Match(NamedTuple):
     flagged_frozen: set[str]  # the names of the weights whose stored layer is not trainable
     undecided: Sequence[Lookalikes] = ()  # layers that could be paired in several ways
     notes: Sequence[str] = ()  # such as what the model leaves to its loss or its loader
-    unchecked: Sequence[str] = ()  # sentences on what no numbers have compared
+    unchecked: Sequence[OpenPoint] = ()  # what no numbers have compared
 
 
 def automatic(stored: StoredModel, model: Model, corrections: Corrections, proven: Links) -> Match:

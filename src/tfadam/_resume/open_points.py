@@ -18,6 +18,7 @@ class Word(str, enum.Enum):
 
     OUTPUTS = "outputs"
     ORDER = "order"
+    UNCHECKED = "unchecked"
     ASSUMED = "assumed"
     OPTIMIZER = "optimizer"
     GRADIENTS = "gradients"
@@ -31,9 +32,15 @@ class Word(str, enum.Enum):
 class OpenPoint(NamedTuple):
     word: Word | None  # None if it cannot be accepted, since there is nothing to go on with
     text: str  # with its remedy
+    cause: BaseException | None = None  # what the model raised
 
 
 def accepted_words(accept: Accept) -> frozenset[Word]:
+    if not isinstance(accept, Iterable):
+        raise TypeError(
+            f'accept is {accept!r}, but must be a list of words, such as ["unchecked"]. Call without it: '
+            "the error ends with the list to paste. Nothing was changed."
+        )
     given = [accept] if isinstance(accept, str) else list(accept)
     known = [word.value for word in Word]
     if unknown := [each for each in given if each not in known]:
@@ -44,7 +51,7 @@ def accepted_words(accept: Accept) -> frozenset[Word]:
 def lines(points: Sequence[OpenPoint]) -> list[str]:
     """Returns a line for each point. Where one word has many, the rest are counted."""
     texts: dict[Word | None, list[str]] = defaultdict(list)
-    for word, text in dict.fromkeys(points):
+    for word, text in dict.fromkeys((point.word, point.text) for point in points):
         texts[word].append(text)
     shown = [f"- {text}" for text in texts[None]]
     for word in Word:
@@ -63,4 +70,8 @@ def check(points: Sequence[OpenPoint], accepted: frozenset[Word], heading: str) 
     if any(point.word for point in remaining):
         words = [word.value for word in Word if any(point.word is word for point in points)]
         message.append(f"Settle each point, or go on in spite of them with accept={json.dumps(words)}")
-    raise ValueError("\n".join(message))
+    raise ValueError("\n".join(message)) from cause_of(remaining)
+
+
+def cause_of(points: Iterable[OpenPoint]) -> BaseException | None:
+    return next((point.cause for point in points if point.cause), None)

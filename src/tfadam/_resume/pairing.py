@@ -4,16 +4,17 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tfadam._graph import UnreadableError
+from tfadam._messages import listed
 from tfadam._resume import architecture, keras_places, match, owner, stored_layers
 from tfadam._resume import corrections as given
 from tfadam._resume.corrections import Corrections, Layouts, Names
 from tfadam._resume.expected import Expectation
 from tfadam._resume.layers import Model
-from tfadam._resume.links import Links
+from tfadam._resume.links import Evidence, Links
 from tfadam._resume.match import Match, StoredModel
-from tfadam._resume.open_points import Word
+from tfadam._resume.open_points import OpenPoint, Word, cause_of
 from tfadam._resume.proof import Proof, Question, prove
-from tfadam._resume.refusals import misfit_error
+from tfadam._resume.refusals import PASS_EXPECTED, misfit_error
 from tfadam.checkpoint._for_resuming import Contents, StoredAdam, Tensors
 
 
@@ -50,20 +51,31 @@ def resolve(contents: Contents, chosen: StoredAdam | None, model: Model, help_: 
     )
     proof = _proof(contents, chosen, offered, model, corrections, expectation)
     model = model._replace(forward=model.forward or proof.forward)
+    if proof.forward or proof.is_known_to_fail:
+        model = model._replace(how_to_run="")
     offered = _the_models_part(contents, chosen, offered, model, corrections, proof)
 
     def match_with(entries: dict[str, str]) -> Match:
         with_entries = corrections._replace(tensors=corrections.tensors | entries)
-        return match.automatic(offered, model, with_entries, proof.made)._replace(
-            notes=proof.notes, unchecked=proof.unchecked
-        )
+        found = match.automatic(offered, model, with_entries, proof.made)
+        return found._replace(notes=proof.notes, unchecked=proof.unchecked or _not_compared(found))
 
     matched = expectation.chosen(match_with) if expectation else match_with({})
     if matched.problems:
         differences = [each.text for each in proof.made.open_points if each.word is Word.OUTPUTS]
         is_only_a_consequence = differences and Word.OUTPUTS not in help_.accepted and not corrections.problems
-        raise misfit_error(contents, [*differences, *matched.problems[: 1 if is_only_a_consequence else None]])
+        failures = [each.text for each in proof.unchecked if proof.is_known_to_fail]
+        problems = matched.problems[: 1 if is_only_a_consequence or failures else None]
+        raise misfit_error(contents, [*failures, *differences, *problems]) from cause_of(proof.unchecked)
     return Resolved(matched, chosen or owner.owner_of(contents, {link.key for link in matched.links}))
+
+
+def _not_compared(matched: Match) -> list[OpenPoint]:
+    """Returns the point for weights that no output has checked, unless the outputs are known to differ."""
+    names = dict.fromkeys(link.name for link in matched.links if link.evidence is not Evidence.OUTPUTS)
+    if not names or any(point.word is Word.OUTPUTS for point in matched.open_points):
+        return []
+    return [OpenPoint(Word.UNCHECKED, f"No output was compared that shows {listed(names, 4)}. Check them in `match`.")]
 
 
 def as_named(contents: Contents, offered: StoredModel, model: Model, corrections: Corrections) -> Match:
@@ -90,7 +102,8 @@ def _proof(
     try:
         graph = architecture.read(contents)
     except UnreadableError as error:
-        return Proof(Links(), unchecked=[f"The port is unchecked, since the file has no architecture to run: {error}."])
+        text = f"The port is unchecked, since the file has no architecture to run: {error}. {PASS_EXPECTED}"
+        return Proof(Links(), unchecked=[OpenPoint(Word.UNCHECKED, text)])
     for layer in offered.layers:
         for key in layer.tensor_names():
             layer.traits |= graph.traits.get(key, {})

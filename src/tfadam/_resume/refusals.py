@@ -7,6 +7,7 @@ from tfadam._resume.layers import Layer, Model
 from tfadam.checkpoint._for_resuming import Contents
 
 _MOST_SHOWN = 4
+PASS_EXPECTED = "Pass a real batch as example, and the old program's output on it as expected."
 _HOW_TO_NAME = "Say which is which in names={stored layer: the model's layer}"
 
 

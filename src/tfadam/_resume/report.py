@@ -32,7 +32,8 @@ class Report(Sequence[ReportRow]):
 
     def __init__(self, matched: Match, points: Sequence[OpenPoint]) -> None:
         self.open_points = open_points.lines(points)
-        self.notes = [*matched.notes, *matched.unchecked]
+        self.notes = [*matched.notes, *(each.text for each in matched.unchecked)]
+        self._are_open = {each.text for each in points}
         self._rows = [
             ReportRow.of(link.key, link.name, _described(link), link.evidence.value) for link in matched.links
         ]
@@ -49,7 +50,8 @@ class Report(Sequence[ReportRow]):
         cells += [(repr(row.source), repr(row.target), row.layout, row.evidence) for row in self._rows]
         widths = [max(map(len, column)) for column in zip(*cells)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
-        lines += ["", *self.notes] if self.notes else []
+        if notes := [each for each in self.notes if each not in self._are_open]:
+            lines += ["", *notes]
         return "\n".join([*lines, *(["", "Open points:", *self.open_points] if self.open_points else [])])
 
 

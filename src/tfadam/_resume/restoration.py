@@ -4,16 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tfadam._messages import listed
-from tfadam._resume import corrections, differences, open_points, owner, pairing, run, settings
+from tfadam._resume import arguments, corrections, differences, open_points, owner, pairing, run, settings
 from tfadam._resume.corrections import Corrections, Layouts, Names
 from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import Accept, OpenPoint, Word
 from tfadam._resume.refusals import misfit_error
+from tfadam._resume.run import RunPath
 from tfadam._resume.transfer import Transfer
 from tfadam._settings import Settings
 from tfadam._state import AdamState
-from tfadam.checkpoint._for_resuming import STATISTICS, Checkpoint, Contents, StoredAdam, contents_of
+from tfadam.checkpoint._for_resuming import STATISTICS, Contents, StoredAdam
 
 
 class OwnOptimizer(NamedTuple):
@@ -24,7 +25,7 @@ class OwnOptimizer(NamedTuple):
 
 
 def prepare_restoration(
-    ck: Checkpoint,
+    path: RunPath,
     model: Model,
     optimizer: OwnOptimizer | None,
     *,
@@ -36,7 +37,11 @@ def prepare_restoration(
 ) -> Transfer:
     """Works out all that `restore` will do, and changes nothing. It raises if `names` does not fit."""
     accepted = open_points.accepted_words(accept)
-    contents = contents_of(ck)
+    arguments.check_corrections(names, layouts)
+    if not (state is None or isinstance(state, AdamState)):
+        raise TypeError(f"state is a {type(state).__name__}, but must be one of the checkpoint's optimizers.")
+    contents, chosen = run.open_run(path)
+    state = state or chosen
     states: Sequence[AdamState] = [] if optimizer is None else contents.optimizers if state is None else [state]
     trained = dict.fromkeys(key for each in states for key in each.m)
     if callable(names):
@@ -102,6 +107,13 @@ def _open_points(
 
     optimized = optimizer.names - set(model.untrainable)
     linked = dict.fromkeys(link.name for link in matched.links)
+    trained = dict.fromkeys(link.name for link in matched.links if link.key in state.m)
+    if left_out := [name for name in trained if name not in optimizer.names and name not in model.untrainable]:
+        yield OpenPoint(
+            Word.OPTIMIZER,
+            f"The run trained {listed(left_out, 4)}, which the optimizer lacks, so their moments stay behind. "
+            "Build it from all of the model's parameters.",
+        )
     if thawed := [name for name in linked if name in frozen and name in optimized]:
         yield OpenPoint(
             Word.LAYERS, f"The run did not train {listed(thawed, 4)}, which the optimizer would. Freeze them."

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
-from tfadam._resume import clipping, copying, exclusions, open_points, pairing, penalties, training
+from tfadam._resume import arguments, clipping, copying, exclusions, open_points, pairing, penalties, training
 from tfadam._resume import settings as run_settings
 from tfadam._resume.clipping import Share
 from tfadam._resume.corrections import Layouts, Names
@@ -85,6 +85,8 @@ def prepare_run(
 ) -> Run:
     """Works out all that `resume` will do, and changes nothing. It raises if there is no pairing."""
     accepted = open_points.accepted_words(accept)
+    arguments.check_corrections(names, layouts)
+    arguments.check_keywords(keywords, model.host.keywords)
     given = run_settings.in_our_spelling(keywords)
     contents, chosen = open_run(path)
     help_ = pairing.Help(names, layouts, given.pop("forget_bias", None), expected, accepted)
@@ -99,6 +101,7 @@ def prepare_run(
     points = [
         *missing,
         *matched.open_points,
+        *matched.unchecked,
         *points_of_training(contents, matched, state, model, frozen, checked, given),
     ]
     clock = Clock(0, None, None)
@@ -145,6 +148,7 @@ def points_of_training(
     reproduced = training.reproduced_by_keras(state, given) if model.host.is_keras else []
     yield from training.of_the_optimizer(state, reproduced)
     yield from training.of_embeddings(model, matched, state, settings)
+    yield from training.of_keras_3(contents, matched, state)
     trained = dict.fromkeys(link.name for link in matched.links if link.key in state.m)
     yield from training.of_frozen_layers(model, trained, frozen - {each.name for each in matched.constants}, settings)
     yield from model.host.further_points(settings)

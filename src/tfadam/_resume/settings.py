@@ -9,7 +9,7 @@ from tfadam import _state
 from tfadam._clock import Clock, has_underflowed
 from tfadam._messages import listed
 from tfadam._resume.open_points import OpenPoint, Word
-from tfadam._settings import CLIP_LIMITS, Settings
+from tfadam._settings import CLIP_LIMITS, Settings, beta_pair
 from tfadam._state import AdamState
 from tfadam.checkpoint._for_resuming import (
     Contents,
@@ -22,17 +22,19 @@ from tfadam.checkpoint._for_resuming import (
 )
 
 EXCLUSIONS = "exclude_from_weight_decay"
-_OTHER_SPELLINGS = {
+OTHER_SPELLINGS = {
     "lr": "learning_rate", "eps": "epsilon", "b1": "beta1", "b2": "beta2", "beta_1": "beta1", "beta_2": "beta2",
 }  # fmt: skip
 
 
 def in_our_spelling(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    given = {_OTHER_SPELLINGS.get(name, name): value for name, value in keywords.items()}
+    given = {OTHER_SPELLINGS.get(name, name): value for name, value in keywords.items()}
     if len(given) < len(keywords):
         raise TypeError(f"one setting is given under two names, among {listed(keywords, most=None)}. Keep one.")
     if "betas" in given:
-        given["beta1"], given["beta2"] = given.pop("betas")
+        if given.keys() & {"beta1", "beta2"}:
+            raise TypeError("betas is given beside one of the two betas. Keep one.")
+        given["beta1"], given["beta2"] = beta_pair(given.pop("betas"))
     return given
 
 
@@ -48,7 +50,9 @@ def checked(settings: Mapping[str, Any]) -> Settings:
     def is_tensor(value: object) -> bool:
         return hasattr(value, "shape") and not isinstance(value, (np.generic, np.ndarray))
 
-    return Settings.from_arguments(settings).checked(is_traced=is_tensor)
+    result = Settings.from_arguments(settings).checked(is_traced=is_tensor)
+    result.check_schedules()
+    return result
 
 
 def with_given_betas(state: StoredAdam, given: Mapping[str, Any]) -> StoredAdam:

@@ -9,6 +9,7 @@ from tfadam._resume import copying
 from tfadam._resume.layers import Kind, Model
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._resume.stored_layers import layers_in
 from tfadam._settings import CLIP_LIMITS, Settings
 from tfadam.checkpoint._for_resuming import STATISTICS, Contents, StoredAdam, Topic, record_of
 
@@ -128,6 +129,24 @@ def of_embeddings(model: Model, matched: Match, state: StoredAdam, settings: Set
             Word.GRADIENTS,
             "The run clipped the rows of a sparse gradient before it summed repeated ones. "
             f"Give {listed(clipped, 4)} sparse=True to do the same.{exception}",
+        )
+
+
+def of_keras_3(contents: Contents, matched: Match, state: StoredAdam) -> Iterator[OpenPoint]:
+    """Yields the point about the tables that Keras 3's own Adam trained. Ours, which stores powers, sums first."""
+    is_from_keras_3 = contents.source.is_from_keras_3
+    if state.settings["variant"] != "keras" or record_of(state).powers or is_from_keras_3 is False:
+        return
+    stored = {key for layer in layers_in(contents) if layer.kind is Kind.EMBEDDING for key in layer.tensor_names()}
+    tables = [
+        link.name for link in matched.links if link.key in state.m and (link.role == "embeddings" or link.key in stored)
+    ]
+    if tables:
+        yield OpenPoint(
+            Word.GRADIENTS,
+            f"Keras 3 {'trained' if is_from_keras_3 else 'may have trained'} {listed(tables, 4)}. On TensorFlow it "
+            "squares the repeated rows of an embedding's gradient before it sums them, and tfadam sums them first. "
+            "The file does not show the backend: with JAX or torch, or if no batch repeats an id, nothing differs.",
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tfadam import _state
 from tfadam._clock import Clock
 from tfadam._messages import listed
-from tfadam._resume import copying, differences, open_points, owner, pairing, settings
+from tfadam._resume import arguments, copying, differences, open_points, owner, pairing, settings
 from tfadam._resume.corrections import Layouts, Names, misfit
 from tfadam._resume.layers import Model
 from tfadam._resume.links import Link
@@ -64,6 +64,7 @@ def write_back(
 ) -> None:
     """Does the work of `save`. `latest` is the match by which the model was filled, and serves if it still fits."""
     accepted = open_points.accepted_words(accept)
+    arguments.check_corrections(names, layouts)
     contents, chosen = open_run(like)
     if not (contents.inventory.name_based or contents.source.naming is Naming.OBJECT_GRAPH):
         raise ValueError(

@@ -5,8 +5,8 @@ import functools
 import math
 import os
 import traceback
-from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import profiler
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tfadam._cpu.threads import ThreadPool
@@ -38,6 +39,7 @@ increment_versions = torch._C._increment_version
 # The attributes under which torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 Convolution: TypeAlias = torch.nn.modules.conv._ConvNd
+DispatchMode: TypeAlias = TorchDispatchMode
 ByTensor = WeakIdKeyDictionary  # a dict that compares tensors by identity, and keeps none alive
 
 FUSED_ADAM_DEVICES = ("cuda", "mps", "xpu", "meta")
@@ -92,6 +94,29 @@ def is_symbolic_zero(tensor: Tensor) -> bool:
 def has_own_storage(tensor: Tensor) -> bool:
     """Returns False for the wrappers of `torch.func` and of functionalization, and on lazy devices."""
     return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+
+
+def has_an_address(tensor: Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not (tensor.is_nested or is_wrapper) and has_own_storage(tensor)
+
+
+def written_by(operation: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
+    """Returns the tensors that an operation under a `DispatchMode` writes to. A batch norm declares none."""
+    declared = operation._schema.arguments
+    given = dict(zip((each.name for each in declared), args)) | dict(kwargs)
+    names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+    values = [given.get(name) for name in (*names, "running_mean", "running_var")]
+    flat = [each for value in values for each in (value if isinstance(value, (list, tuple)) else [value])]
+    return [each for each in flat if isinstance(each, Tensor)]
+
+
+def is_lazy(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def build_lazy(module: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    module._infer_parameters(module, args, kwargs)
 
 
 def overrides_operations(tensor: Tensor) -> bool:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tfadam._graph import Node
+from tfadam._graph import Node, inputs_first
+from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.proof import activations, agreement, diagnosis, endings, probes, unknowns
 from tfadam._resume.proof.probes import Feed
 from tfadam._resume.proof.search import SearchResult
 from tfadam._resume.proof.sides import KeySet, ModelSide, StoredSide
 from tfadam._resume.proof.walk import Stage, Values, Verdict, Walk
+from tfadam._resume.refusals import PASS_EXPECTED
 from tfadam._state import Array
 
 # Only small variances show a wrong epsilon, and only large numbers tell ReLU from ReLU6. Those also round more.
@@ -19,31 +21,43 @@ _TOLERANCE_FROM_END_TO_END = 2e-3
 _MOST_FAULTS = 3
 
 
-def faults(
+def open_points(
     stored: StoredSide,
     side: ModelSide,
     feed: Feed,
     outcome: SearchResult,
     weight: Callable[[str], Array],
     of_others: KeySet,
-) -> list[str]:
+) -> list[OpenPoint]:
     example = side.forward.example
     takes_ids = [bool(entry and entry.vocabulary) for entry in feed]
+    unchecked: list[OpenPoint] = []
     for loudness, tolerance in _TOLERANCE_BY_LOUDNESS.items():
         if loudness > 1 and all(takes_ids):
             continue
         walk = Walk(stored, side, feed, probes.inputs(example, feed, loudness), weight, tolerance)
         if found := list(_differences(walk, outcome, of_others)):
-            return [f"On large inputs: {text}" if loudness > 1 else text for text in found]
+            return [OpenPoint(Word.OUTPUTS, f"On large inputs: {text}" if loudness > 1 else text) for text in found]
+        unchecked += _not_computed(walk, outcome, needs_finite_outputs=loudness == 1)
     if any(takes_ids) or any(node.op == "any" for node in stored.graph.nodes):
         inputs = probes.inputs(example, feed, padded=True)
         walk = Walk(stored, side, feed, inputs, weight, _TOLERANCE_FROM_END_TO_END)
-        return list(
-            _differences_when_padded(
-                walk, outcome, [entry.arranged(each) for entry, each in zip(feed, inputs) if entry]
-            )
-        )
-    return []
+        arranged = [entry.arranged(each) for entry, each in zip(feed, inputs) if entry]
+        return [*_differences_when_padded(walk, outcome, arranged), *unchecked]
+    return unchecked
+
+
+def _not_computed(walk: Walk, outcome: SearchResult, needs_finite_outputs: bool) -> Iterator[OpenPoint]:
+    """Yields where the stored model gave nothing to compare with."""
+    reached = inputs_first([each.output for each in outcome.endings.values()], lambda node: node.operands)
+    for node in reached:
+        if error := walk.evaluation.failures.get(node):
+            text = f"The port is unchecked at {node.name!r}, whose {node.op} tfadam could not compute ({error!r})."
+            yield OpenPoint(Word.UNCHECKED, f"{text} {PASS_EXPECTED}", error)
+    for ending in outcome.endings.values() if needs_finite_outputs else ():
+        if (array := ending.array(walk)) is not None and array.size and not np.isfinite(array).any():
+            text = f"The port is unchecked, since on our random input the stored {ending.output.name!r} is not finite."
+            yield OpenPoint(Word.UNCHECKED, f"{text} {PASS_EXPECTED}")
 
 
 def _stages(walk: Walk, outcome: SearchResult, compares: bool) -> Iterator[Stage]:
@@ -80,7 +94,7 @@ def _differences(walk: Walk, outcome: SearchResult, of_others: KeySet) -> Iterat
             yield diagnosis.of_output(walk, output, values, of_others)
 
 
-def _differences_when_padded(walk: Walk, outcome: SearchResult, inputs: Sequence[Array]) -> Iterator[str]:
+def _differences_when_padded(walk: Walk, outcome: SearchResult, inputs: Sequence[Array]) -> Iterator[OpenPoint]:
     """Yields the differences on padded sequences.
 
     Only the outputs count, and those only where there is no padding: a loss leaves the others out.
@@ -90,17 +104,21 @@ def _differences_when_padded(walk: Walk, outcome: SearchResult, inputs: Sequence
         values = stage.values
     for output, ending in outcome.endings.items():
         ours, theirs = values[output], ending.array(walk)
-        found = None if ours is None or theirs is None else agreement.closest(theirs, ours)
-        if found is None or theirs is None:
+        if theirs is None:
+            yield OpenPoint(Word.UNCHECKED, f"The port is unchecked on padded sequences. {PASS_EXPECTED}")
             continue
-        gaps = np.abs(found[1] - theirs)
+        if ours is None or ours.size != theirs.size:
+            yield OpenPoint(Word.OUTPUTS, "The model fails, or gives another shape, on sequences that end in zeros.")
+            continue
+        ours, theirs = ours.transpose(ending.axes).reshape(theirs.shape).copy(), theirs.copy()
         if any(each.shape[:2] == theirs.shape[:2] for each in inputs) and theirs.ndim > 2:
-            gaps[-1, (theirs.shape[1] + 1) // 2 :] = 0
-        if (gap := np.nan_to_num(gaps).max()) > agreement.limit(theirs, walk.tolerance):
+            for each in ours, theirs:
+                each[-1, (theirs.shape[1] + 1) // 2 :] = 0
+        if (gap := agreement.gap(ours, theirs)) > agreement.limit(theirs, walk.tolerance):
             has_mask = any("mask" in name for node in walk.stored.graph.nodes for name in node.named)
             cause = (
                 "The run masks them, and the model must too."
                 if has_mask
                 else "The run does not treat them as the model does."
             )
-            yield f"The outputs differ by {gap:.2g} on sequences that end in zeros. {cause}"
+            yield OpenPoint(Word.OUTPUTS, f"The outputs differ by {gap:.2g} on sequences that end in zeros. {cause}")

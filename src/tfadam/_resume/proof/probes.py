@@ -14,7 +14,7 @@ from tfadam._resume.proof.agreement import Axes
 from tfadam._resume.proof.sides import StoredSide
 from tfadam._state import Array, Shape
 
-_MOST_FEEDS = 24
+MOST_FEEDS = 24
 _BATCH = 2
 _LENGTH_BY_RANK = {4: 32, 5: 16}  # of an axis that the stored input leaves open
 _DEFAULT_LENGTH = 12
@@ -77,7 +77,7 @@ def feeds(example: Sequence[Array], stored: StoredSide) -> list[Feed]:
         for entry in [*free, *([None] if not free or len(example) > len(nodes) else [])]:
             yield from extended([*feed, entry])
 
-    found = [feed for feed in itertools.islice(extended([]), _MOST_FEEDS) if any(feed)]
+    found = [feed for feed in itertools.islice(extended([]), MOST_FEEDS) if any(feed)]
     return sorted(found, key=lambda feed: list(feed).count(None))
 
 

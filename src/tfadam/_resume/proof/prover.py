@@ -1,5 +1,6 @@
 """The proof as a whole: search on stand-in weights, look for a rival pairing, and check on the real weights."""
 
+from tfadam._resume.forward_pass import ForwardPass, NotRunError
 from tfadam._resume.layers import LOOSE, Kind, Layer, Part
 from tfadam._resume.links import Links
 from tfadam._resume.open_points import OpenPoint, Word
@@ -8,6 +9,7 @@ from tfadam._resume.proof.attempts import Attempt, Question, Searcher
 from tfadam._resume.proof.result import Proof
 from tfadam._resume.proof.search import Rules
 from tfadam._resume.proof.sides import ModelSide
+from tfadam._resume.refusals import PASS_EXPECTED
 
 _MOST_FAULTS = 3
 
@@ -16,10 +18,14 @@ def prove(question: Question) -> Proof:
     searcher = Searcher(question)
     stored = searcher.stored
     if all(node.op == "unknown" for node in stored.first_user.values()):
-        return result.unchecked("none of the stored layers is of a kind that tfadam can run")
-    sides = _model_sides(searcher)
+        return result.unchecked("none of the stored layers is of a kind that tfadam can run", PASS_EXPECTED)
+    try:
+        sides = _model_sides(searcher)
+    except NotRunError as failure:
+        proof = result.unchecked(f"the model could not be run: {failure}", failure.remedy, failure.__cause__)
+        return proof._replace(is_known_to_fail=failure.__cause__ is not None)
     if not sides:
-        return result.unchecked(f"the model could not be run. {question.model.how_to_run}".rstrip(". "))
+        return result.unchecked("no stored weight is used before a layer that keeps its own", "Compare it yourself.")
     starts = [(side, feed) for side in sides for feed in probes.feeds(side.forward.example, stored)]
     if not starts:
         ours = [each.shape for each in sides[0].forward.example]
@@ -37,10 +43,11 @@ def prove(question: Question) -> Proof:
         return _with_faults(searcher, max(attempts, key=lambda each: each.outcome.progress))
 
     best, points = rivals.best_of(searcher, agreeing)
-    faults = checks.faults(
+    if any(len(probes.feeds(side.forward.example, stored)) == probes.MOST_FEEDS for side in sides):
+        points += rivals.of_untried_inputs(best)
+    points += checks.open_points(
         stored, best.side, best.feed, best.outcome, searcher.real_weight, searcher.of_other_networks(best.side)
     )
-    points += [OpenPoint(Word.OUTPUTS, text) for text in faults]
     points += dropout.open_points(best.walk, [ending.output for ending in best.outcome.endings.values()])
     return result.of(best, points)
 
@@ -48,9 +55,7 @@ def prove(question: Question) -> Proof:
 def _model_sides(searcher: Searcher) -> list[ModelSide]:
     """Returns the pass on the caller's example, or else each on a made-up one that the model takes."""
     model, corrections = searcher.question.model, searcher.question.corrections
-    passes = [model.forward]
-    if model.trace is not None:
-        passes = [model.trace(each) for each in probes.made_up_examples(searcher.stored, model.host.may_move_axes)]
+    passes = [model.forward] if model.forward else _made_up_passes(searcher)
     in_layers = {name for layer in model.layers for name in (*layer.tensor_names(), layer.second_bias)}
     named_buffers = [
         Layer(name, Kind.TENSOR, {LOOSE: model.shapes[name]}, {LOOSE: [Part(name)]})
@@ -58,8 +63,31 @@ def _model_sides(searcher: Searcher) -> list[ModelSide]:
         if name not in in_layers
     ]
     layers = [*model.layers, *named_buffers]
-    sides = [ModelSide(each, layers, model.shapes, corrections.kept_names) for each in passes if each]
+    sides = [ModelSide(each, layers, model.shapes, corrections.kept_names) for each in passes]
     return [side for side in sides if side.layers]
+
+
+def _made_up_passes(searcher: Searcher) -> list[ForwardPass]:
+    model = searcher.question.model
+    if model.trace is None:
+        assert model.not_run is not None
+        raise model.not_run
+    passes = []
+    failures = []
+    for example in probes.made_up_examples(searcher.stored, model.host.may_move_axes):
+        try:
+            passes.append(model.trace(example))
+        except NotRunError as failure:  # it may take the input with its axes in another order
+            failures.append(failure)
+    if passes:
+        return passes
+    if not failures:
+        raise NotRunError("no input could be made up from the stored shapes", model.how_to_run)
+    furthest = max(failures, key=lambda each: each.steps_taken)
+    are_sizes_made_up = any(None in node.attributes["shape"][1:] for node in searcher.stored.graph.inputs)
+    if are_sizes_made_up and furthest.__cause__ is not None:
+        furthest.remedy = model.how_to_run
+    raise furthest
 
 
 def _with_faults(searcher: Searcher, attempt: Attempt) -> Proof:

@@ -15,12 +15,14 @@ from tfadam._resume.proof.attempts import Attempt
 from tfadam._resume.proof.search import Choice
 from tfadam._resume.proof.sides import KeySet, StoredSide, is_within, union
 from tfadam._resume.proof.walk import Verdict
+from tfadam._resume.refusals import PASS_EXPECTED
 
 
 class Proof(NamedTuple):
     made: Links  # for the layers that the graph has paired
     notes: Sequence[str] = ()
-    unchecked: Sequence[str] = ()
+    unchecked: Sequence[OpenPoint] = ()
+    is_known_to_fail: bool = False  # whether the model raised on a made-up input
     is_complete: bool = False  # whether the search reached the model's outputs
     hides_an_arrangement: bool = False  # whether an unknown layer may move the channels
     forward: ForwardPass | None = None
@@ -28,17 +30,21 @@ class Proof(NamedTuple):
     of_other_parts: Collection[str] = ()  # the graph's other keys
 
 
-def unchecked(reason: str) -> Proof:
-    return Proof(Links(), unchecked=[f"The port is unchecked, since {reason}."])
+def unchecked(reason: str, remedy: str, cause: BaseException | None = None) -> Proof:
+    return Proof(
+        Links(),
+        unchecked=[OpenPoint(Word.UNCHECKED, f"The port is unchecked, since {reason}. {remedy}".strip(), cause)],
+    )
 
 
 def of(attempt: Attempt, points: Sequence[OpenPoint]) -> Proof:
-    stored, (choices, endings, fault, _) = attempt.walk.stored, attempt.outcome
+    stored, outcome = attempt.walk.stored, attempt.outcome
+    choices, endings, fault = outcome.choices, outcome.endings, outcome.fault
     proven, doubtful = _proven_and_doubtful(choices, stored, ends_alike=bool(endings))
     adopted = {each.node: choice.keeps_arrangement for choice in choices for each in choice.adoptions}
     by_an_unknown = unknowns.next_to(stored, list(adopted))
     by_a_rearrangement = unknowns.next_to(stored, [node for node, keeps in adopted.items() if not keeps])
-    standing = [Links(open_points=list(points))]
+    standing = [Links(open_points=[each for each in points if each.word is not Word.UNCHECKED])]
     for choice in choices:
         made, keys = choice.proposal.made, choice.proposal.keys
         if choice.layer is None or keys & doubtful:
@@ -60,7 +66,10 @@ def of(attempt: Attempt, points: Sequence[OpenPoint]) -> Proof:
     return Proof(
         made=Links.joined(standing),
         notes=_notes(attempt),
-        unchecked=list(_unchecked_parts(attempt)),
+        unchecked=[
+            *(OpenPoint(Word.UNCHECKED, text) for text in _unchecked_parts(attempt)),
+            *(each for each in points if each.word is Word.UNCHECKED),
+        ],
         is_complete=not (fault or attempt.side.without_counterpart),
         hides_an_arrangement=bool(by_a_rearrangement),
         forward=attempt.side.forward,
@@ -88,9 +97,9 @@ def _notes(attempt: Attempt) -> list[str]:
 def _unchecked_parts(attempt: Attempt) -> Iterator[str]:
     reached = inputs_first([ending.output for ending in attempt.outcome.endings.values()], lambda node: node.operands)
     if unknown := dict.fromkeys(node.name for node in reached if node.op == "unknown"):
-        yield f"Unchecked: {listed(unknown, 4)}, which tfadam cannot run. expected= checks the whole model."
+        yield f"The port is unchecked at {listed(unknown, 4)}, which tfadam cannot run. {PASS_EXPECTED}"
     if attempt.side.without_counterpart:
-        yield "Unchecked: all that follows a layer which keeps its own weights."
+        yield "The port is unchecked after each layer that keeps its own weights. Compare that part yourself."
 
 
 def _proven_and_doubtful(choices: Sequence[Choice], stored: StoredSide, ends_alike: bool) -> tuple[KeySet, KeySet]:

@@ -15,22 +15,35 @@ from tfadam._resume.proof.sides import KeySet, ModelSide, StoredSide, is_within,
 
 _MOST_TRIED_ON_EXPECTED = 24
 _MOST_SHOWN = 4
+_GAVE_UP = (
+    "One pairing agrees with the run, but the search for a second one reached its limit. Check the pairing in `match`, "
+    "or pass example and expected."
+)
 
 
 def best_of(searcher: Searcher, agreeing: Sequence[Attempt]) -> tuple[Attempt, list[OpenPoint]]:
-    """Returns the pairing to take, and an open point if another has as good a claim."""
+    """Returns the pairing to take, and an open point if another has as good a claim, or may have."""
     best = max(agreeing, key=lambda attempt: _standing(searcher, attempt))
     rivals = _rivals(searcher, best, agreeing)
     if is_as_expected := searcher.question.is_as_expected:
         meeting = _as_expected(searcher, best, rivals, is_as_expected) or [best]
         best = max(meeting, key=lambda attempt: _standing(searcher, attempt))
         rivals = (each for each in meeting if each is not best)
+    points = []
     for rival in rivals:
-        if _standing(searcher, rival) > _standing(searcher, best):
+        if rival.outcome.fault:
+            points = [OpenPoint(Word.UNCHECKED, _GAVE_UP)]
+        elif _standing(searcher, rival) > _standing(searcher, best):
             return best_of(searcher, [rival, *agreeing])
-        if _standing(searcher, rival) == _standing(searcher, best):
+        elif _standing(searcher, rival) == _standing(searcher, best):
             return best, [OpenPoint(Word.ORDER, _both(best, rival))]
-    return best, []
+    return best, points
+
+
+def of_untried_inputs(best: Attempt) -> list[OpenPoint]:
+    """Returns the point for a model with more inputs than could be tried in every order, if any could be exchanged."""
+    shapes = [entry.shape for entry in best.feed if entry]
+    return [OpenPoint(Word.UNCHECKED, _GAVE_UP)] if len(set(shapes)) < len(shapes) else []
 
 
 def _standing(searcher: Searcher, attempt: Attempt) -> tuple[int, int]:
@@ -56,17 +69,18 @@ def _as_expected(
     waiting = [rivals]
     while waiting and len(seen) < _MOST_TRIED_ON_EXPECTED:
         for rival in waiting.pop(0):
-            if _filling(rival) not in map(_filling, seen):
+            if not rival.outcome.fault and _filling(rival) not in map(_filling, seen):
                 seen.append(rival)
                 waiting.append(_rivals(searcher, rival, agreeing=[]))
     return [each for each in seen if is_as_expected(each.made)] if len(seen) > 1 else seen
 
 
 def _rivals(searcher: Searcher, best: Attempt, agreeing: Sequence[Attempt]) -> Iterator[Attempt]:
+    """Yields the other pairings that agree, and the searches for one that gave up."""
     yield from (each for each in agreeing if _entries(each) != _entries(best) and _filling(each) != _filling(best))
     for rules in (*_with_other_axes(searcher, best), *_with_other_endings(searcher, best), *_past_other_unknowns(best)):
         rival = searcher.attempt(best.side, best.feed, rules)
-        if not rival.outcome.fault:
+        if not rival.outcome.fault or rival.outcome.has_given_up:
             yield rival
 
 

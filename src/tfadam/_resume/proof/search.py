@@ -78,6 +78,7 @@ class SearchResult(NamedTuple):
     endings: dict[Value, Ending]
     fault: Fault | None
     progress: int
+    has_given_up: bool = False  # whether a limit kept it from trying every way
 
 
 class Rules(NamedTuple):
@@ -96,15 +97,17 @@ class Search:
         self._has_a_gap = False
         self._progress = 0
         self._trials = 0
+        self._has_left_ways_out = False
 
     def run(self) -> SearchResult:
         side = self._walk.side
         stack = [self._successors(_Reached(), {})]
         sizes = [0]
+        are_contested = [False]  # whether another stored layer could have been taken on the way to each
         while stack and self._trials < _MOST_TRIALS:
             successor = next(stack[-1], None)
             if successor is None:
-                del stack[-1], sizes[-1]
+                del stack[-1], sizes[-1], are_contested[-1]
                 continue
             state, values = successor
             if state.judged.bit_count() > self._progress:
@@ -112,13 +115,16 @@ class Search:
             if state.next_stage < len(side.stages):
                 stack.append(self._successors(state, values))
                 sizes.append(sum(getattr(array, "nbytes", 0) for array in values.values()))
+                are_contested.append(bool(state.choice and state.choice.rivals))
                 while len(stack) > _ALWAYS_REMEMBERED and sum(sizes) > _REMEMBERED_BYTES:
-                    del stack[0], sizes[0]
+                    del stack[0], sizes[0], are_contested[0]
+                    self._has_left_ways_out |= are_contested[0]
             elif outcome := self._finished(state, values):
                 return outcome
-        return self._furthest or SearchResult(
+        furthest = self._furthest or SearchResult(
             [], {}, Fault(0, "No pairing was found under which the outputs agree."), 0
         )
+        return furthest._replace(has_given_up=self._has_left_ways_out or self._trials >= _MOST_TRIALS)
 
     def _finished(self, state: _Reached, values: Values) -> SearchResult | None:
         walk = self._walk
@@ -194,6 +200,8 @@ class Search:
                 yield from self._after(state, turn, proposal, overruled, is_overruled=True)
         elif state.waiting < _MOST_WAITING or stage.verdict is Verdict.UNKNOWN:
             yield from self._after(state, turn, proposal, stage)
+        else:
+            self._has_left_ways_out = True
 
     def _note_a_gap(self, state: _Reached, proposal: Proposal, stage: Stage) -> None:
         if stage.verdict is Verdict.DIFFERS and self._is_furthest(state, has_a_gap=True):

@@ -14,6 +14,7 @@ from tfadam._resume import (
     Kind,
     Layer,
     Model,
+    NotRunError,
     Part,
     Place,
     Position,
@@ -38,6 +39,8 @@ _GRU_REFUSAL = (
 
 
 class _Jax(Host):
+    keywords = ("mask", "eps_root", "mu_dtype")
+
     def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
         terms = [f"{factor} * jnp.{function}(w).sum()" for factor, function in ((l1, "abs"), (l2, "square")) if factor]
         leaves = ["params" + "".join(f"[{part!r}]" for part in name.split("/")) for name in names]
@@ -64,14 +67,21 @@ def describe(params: Tree, apply: Apply | None, example: object) -> Model:
         if layer.traits.get("is_transposed") and layer.shapes["kernel"][-1] == layer.shapes["kernel"][-2]:
             doubt = "flax flips a transposed convolution's kernel and swaps its channels, unless transpose_kernel=True"
             layer.parts["kernel"] = [part._replace(doubt=doubt) for part in layer.parts["kernel"]]
+    try:
+        forward = tracing.trace(apply, params, leaves, example) if apply and example is not None else None
+    except NotRunError as failure:
+        raise failure.on_the_example() from failure.__cause__
     return Model(
         layers=cells + others,
         shapes={name: jnp.shape(leaf) for name, leaf in leaves.items()},
         aliases={},
         host=_Jax(),
-        forward=tracing.trace(apply, params, leaves, example) if apply and example is not None else None,
-        trace=functools.partial(tracing.made_up_pass, apply, params, leaves) if apply and example is None else None,
-        how_to_run="Pass apply and example, so that the model can be run." if example is None else "",
+        forward=forward,
+        not_run=None if apply else NotRunError("no function was given", "Pass apply, which computes the outputs."),
+        trace=functools.partial(tracing.trace, apply, params, leaves) if apply and example is None else None,
+        how_to_run=f"Pass {'example' if apply else 'apply and example'}, so that the model can be run."
+        if example is None
+        else "",
     )
 
 

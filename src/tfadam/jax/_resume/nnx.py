@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from tfadam._resume import Accept, ForwardPass, Layouts, Model, Names, RunPath, prepare_run
+from tfadam._resume import Accept, ForwardPass, Layouts, Model, Names, RunPath, Snapshot, prepare_run
 from tfadam._state import Array
 from tfadam.jax._resume.description import describe
 from tfadam.jax._resume.resume import state_of, transformation_of, weights_of
@@ -36,10 +37,11 @@ def resume_nnx(
     params = _arrays(nnx.state(module, nnx.Param))
 
     def apply(own_weights: Tree, *inputs: object) -> object:
-        copy: Any = nnx.clone(module)
-        nnx.update(copy, own_weights)
-        copy.eval()
-        return copy(*inputs)
+        with _ModuleSnapshot(module).undone():  # a clone shares the attributes that are no part of the graph
+            copy: Any = nnx.clone(module)
+            nnx.update(copy, own_weights)
+            copy.eval()
+            return copy(*inputs)
 
     model = _with_its_settings(describe(weights, apply, example), module)
     prepared = prepare_run(
@@ -50,9 +52,14 @@ def resume_nnx(
     state = state_of(prepared, params, transformation)
     optimizer = nnx.Optimizer(module, transformation, wrt=nnx.Param)
     nnx.update(optimizer.opt_state, nnx.state(state))
-    optimizer.step[...] = prepared.clock.step or 0
+    optimizer.step[...] = jnp.asarray(prepared.clock.step or 0, optimizer.step[...].dtype)
     nnx.update(module, weights_of(prepared, weights))
     return optimizer
+
+
+class _ModuleSnapshot(Snapshot):
+    def is_a_layer(self, item: object) -> bool:
+        return isinstance(item, nnx.Module)
 
 
 def _arrays(state: Tree) -> Tree:
@@ -68,13 +75,15 @@ def _with_its_settings(model: Model, module: nnx.Module) -> Model:
     rates = [part.rate for part in parts.values() if isinstance(part, nnx.Dropout)]
     rates += [part.dropout_rate for part in parts.values() if isinstance(part, nnx.MultiHeadAttention)]
 
-    def with_dropout(forward: ForwardPass | None) -> ForwardPass | None:
-        if forward is None or not forward.outputs:
+    def with_dropout(forward: ForwardPass) -> ForwardPass:
+        if not forward.outputs:
             return forward
         forward.outputs[0].dropout_rates = rates
         return dataclasses.replace(forward, shows_dropout=True)
 
-    def traced(trace: Callable[[list[Array]], ForwardPass | None]) -> Callable[[list[Array]], ForwardPass | None]:
+    def traced(trace: Callable[[list[Array]], ForwardPass]) -> Callable[[list[Array]], ForwardPass]:
         return lambda arrays: with_dropout(trace(arrays))
 
-    return model._replace(forward=with_dropout(model.forward), trace=traced(model.trace) if model.trace else None)
+    return model._replace(
+        forward=model.forward and with_dropout(model.forward), trace=traced(model.trace) if model.trace else None
+    )

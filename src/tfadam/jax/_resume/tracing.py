@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tfadam._resume import ForwardPass, Value
+from tfadam._resume import ForwardPass, NotRunError, Snapshot, Value
 from tfadam._state import Array
 from tfadam.jax._state import Tree, leaves_by_name, shaped_like
 
@@ -29,20 +29,16 @@ def trace(apply: Apply, params: Tree, weights: Mapping[str, jax.Array], example:
         named = leaves_by_name(params) | dict(zip(weights, own_weights))
         return apply(shaped_like(params, named.values()), *jax.tree.unflatten(structure, inputs))
 
-    closed = jax.make_jaxpr(flat)(list(weights.values()), arrays)
+    try:
+        with Snapshot(apply).undone():
+            closed = jax.make_jaxpr(flat)(list(weights.values()), arrays)
+    except Exception as error:
+        remedy = "If it takes other inputs, pass example."
+        raise NotRunError.raised_on([each.shape for each in arrays], error, remedy) from error
     inputs = [Value("input", each.shape) for each in arrays]
     own = [Value(name, jnp.shape(each), is_weight=True) for name, each in weights.items()]
     outputs = _values(closed, [*own, *inputs])
     return ForwardPass(inputs, arrays, outputs, lambda name: _as_array(weights[name]), shows_dropout=False)
-
-
-def made_up_pass(
-    apply: Apply, params: Tree, weights: Mapping[str, jax.Array], arrays: list[Array]
-) -> ForwardPass | None:
-    try:
-        return trace(apply, params, weights, arrays)
-    except Exception:  # the function does not take such inputs, and may say so in any way
-        return None
 
 
 def _as_array(array: Any) -> Any:

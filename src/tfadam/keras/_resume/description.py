@@ -13,6 +13,7 @@ from tfadam._resume import (
     KerasLayer,
     LayerName,
     Model,
+    NotRunError,
     Penalty,
     Place,
     Variable,
@@ -30,6 +31,14 @@ _TRAITS = ("epsilon", "momentum", "reset_after", "strides", "dilation_rate")
 
 class _Keras(Host):
     is_keras = True
+    keywords = (
+        "name",
+        "use_ema",
+        "ema_momentum",
+        "ema_overwrite_frequency",
+        "loss_scale_factor",
+        "gradient_accumulation_steps",
+    )
 
     def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
         arguments = " and ".join(
@@ -112,13 +121,17 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
     layers = recognise_layers(described)
     for layer in layers:
         layer.traits["stops_when_frozen"] = True
+    try:
+        forward = None if example is None else tracing.trace(model, example, needs_whole_example)
+    except NotRunError as failure:
+        raise failure.on_the_example() from failure.__cause__
     return Described(
         model=Model(
             layers=layers,
             shapes={path: tuple(w.shape) for path, w in by_path.items()},
             aliases={},
             host=_Keras(),
-            forward=None if example is None else tracing.trace(model, example, needs_whole_example),
+            forward=forward,
             trace=functools.partial(tracing.made_up_pass, model) if example is None else None,
             how_to_run="Pass example, so that the model can be run." if example is None else "",
             untrainable={path for path, w in by_path.items() if not w.trainable},

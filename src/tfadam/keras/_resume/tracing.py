@@ -1,13 +1,14 @@
 """A Keras model's pass, from the graph of its layers, so that each can run again on other numbers."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfadam._resume import ForwardPass, Value, inputs_first
+from tfadam._resume import ForwardPass, NotRunError, Snapshot, Undo, Value, inputs_first
 from tfadam._state import Array
 from tfadam.keras._variables import dtype_of
 
@@ -21,17 +22,21 @@ def trace(model: keras.Layer, example: Any, needs_whole_example: bool = True) ->
         arrays = [each[:_MOST_SAMPLES] for each in arrays]
     inputs = [Value("input", each.shape) for each in arrays]
     tracer = _Tracer(model)
-    with _leaving_no_calls_behind(model):
-        symbols = [keras.KerasTensor(each.shape, each.dtype.name) for each in arrays]
-        tracer.values |= dict(zip(map(id, symbols), inputs))
-        argument = keras.tree.pack_sequence_as(example, symbols)
-        result = model(argument)
+    symbols = [keras.KerasTensor(each.shape, each.dtype.name) for each in arrays]
+    tracer.values |= dict(zip(map(id, symbols), inputs))
+    argument = keras.tree.pack_sequence_as(example, symbols)
+    with leaving_no_trace(model):
+        try:
+            result = model(argument)
+        except Exception as error:
+            remedy = "If it takes other inputs, pass example."
+            raise NotRunError.raised_on([each.shape for each in arrays], error, remedy) from error
         outputs = tracer.call(model, (argument,), {}, keras.tree.flatten(result))
     return ForwardPass(inputs, arrays, outputs, lambda path: _as_array(tracer.variables[path]), tracer.sees_every_layer)
 
 
-def made_up_pass(model: keras.Layer, arrays: list[Array]) -> ForwardPass | None:
-    """Returns the pass on made-up inputs, or None if the model does not take them.
+def made_up_pass(model: keras.Layer, arrays: list[Array]) -> ForwardPass:
+    """Returns the pass on made-up inputs.
 
     The model's own shapes and types go before the stored ones, where it declares them.
     """
@@ -47,10 +52,7 @@ def made_up_pass(model: keras.Layer, arrays: list[Array]) -> ForwardPass | None:
         if len(arrays) == 1
         else arrays
     )
-    try:
-        return trace(model, example)
-    except Exception:  # the model does not take such inputs, and may say so in any way
-        return None
+    return trace(model, example)
 
 
 def _filled(declared: Sequence[int | None], stored: Sequence[int]) -> list[int]:
@@ -162,7 +164,7 @@ class _Replay:
         self._variables = variables
 
     def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
-        with keras.device("cpu"), _in_float32(self._operation):
+        with leaving_no_trace(self._operation), keras.device("cpu"), _in_float32(self._operation):
             tensors = iter([keras.ops.convert_to_tensor(np.array(each, order="C")) for each in arrays])
             args, kwargs = keras.tree.map_structure(
                 lambda each: next(tensors) if isinstance(each, keras.KerasTensor) else each, self._arguments
@@ -200,15 +202,21 @@ def _in_float32(operation: keras.Operation) -> Iterator[None]:
             layer.dtype_policy = policy
 
 
-@contextlib.contextmanager
-def _leaving_no_calls_behind(model: keras.Layer) -> Iterator[None]:
-    """Forgets the calls that are made inside.
+class _ModelSnapshot(Snapshot):
+    def is_a_layer(self, item: object) -> bool:
+        return isinstance(item, keras.Operation)
 
-    A symbolic call is noted in each layer, and would show in the model's summary and its configuration.
-    """
-    counts = {layer: (len(layer._inbound_nodes), len(layer._outbound_nodes)) for layer in model._flatten_layers()}
-    try:
+    def undo_for(self, item: object) -> Undo | None:
+        if isinstance(item, (keras.Variable, keras.KerasTensor, keras.optimizers.Optimizer)):
+            return lambda: None  # a trial runs in a stateless scope, or on symbols
+        return super().undo_for(item)
+
+
+@contextlib.contextmanager
+def leaving_no_trace(layer: keras.Operation) -> Iterator[None]:
+    """Undoes what a call does. Keras itself notes a symbolic one in each layer, and so in the model's summary."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_ModelSnapshot(layer).undone())
+        if keras.backend.backend() == "torch":
+            stack.enter_context(importlib.import_module("torch").random.fork_rng([]))
         yield
-    finally:
-        for layer, (inbound, outbound) in counts.items():
-            del layer._inbound_nodes[inbound:], layer._outbound_nodes[outbound:]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from tfadam._backends.torch.tensors import is_distributed
-from tfadam._resume import ATTENTION_OUTPUT, Chained, ForwardPass, Layer, Model
+from tfadam._resume import ATTENTION_OUTPUT, Chained, ForwardPass, Layer, Model, NotRunError
 from tfadam._state import Array
-from tfadam.torch._resume import containers, module_layers, tracing, unseen_features
+from tfadam.torch._resume import containers, module_layers, tracing, trial, unseen_features
 from tfadam.torch._resume.features import FeatureOrders
 from tfadam.torch._resume.host import Torch
 from tfadam.torch._resume.tracing import Trace
@@ -57,17 +57,23 @@ def describe(model: nn.Module, example: Any = None, needs_whole_example: bool = 
     if any(map(nn.parameter.is_lazy, model.parameters())):
         if example is None:
             raise ValueError("the model has lazy modules that have not run yet. Pass example, or call the model once.")
-        tracing.build_lazy_modules(containers.unwrapped(model), example)
+        trial.build_lazy_modules(containers.unwrapped(model), example)
     tensors, aliases = tensors_of(model)
     names = {id(tensor): name for name, tensor in tensors.items()}
     model = containers.unwrapped(model)
     weights = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     if example is None:
-        traced = Trace(None, {}, unseen_features.feature_orders(model, names))
+        without_a_pass = (
+            NotRunError("it is sharded", "Check it with `match` before you shard it.") if is_sharded else None
+        )
+        traced = Trace(without_a_pass, {}, unseen_features.feature_orders(model, names))
         if not is_sharded:
             traced = _with_doubts_settled(traced, model, weights)
     else:
-        traced = (tracing.trace if needs_whole_example else tracing.trace_a_few_samples)(model, weights, example)
+        try:
+            traced = (tracing.trace if needs_whole_example else tracing.trace_a_few_samples)(model, weights, example)
+        except NotRunError as failure:
+            raise failure.on_the_example() from failure.__cause__
     layers = _layers_of(model, tensors, names, traced)
     in_eval = {names[id(norm.running_mean)] for norm in _norms_kept_in_eval(model)}
     for layer in layers:
@@ -77,7 +83,8 @@ def describe(model: nn.Module, example: Any = None, needs_whole_example: bool = 
         shapes={name: tuple(tensor.shape) for name, tensor in tensors.items()},
         aliases=aliases,
         host=Torch(model),
-        forward=traced.forward,
+        forward=traced.forward if isinstance(traced.forward, ForwardPass) else None,
+        not_run=traced.forward if isinstance(traced.forward, NotRunError) else None,
         trace=None if example is not None or is_sharded else functools.partial(_made_up_pass, model, weights),
         how_to_run="Pass example, so that the model can be run." if example is None and not is_sharded else "",
         untrainable={name for name, tensor in tensors.items() if not tensor.requires_grad},
@@ -90,8 +97,11 @@ def _with_doubts_settled(unseen: Trace, model: nn.Module, weights: Mapping[str, 
     doubts = unseen.feature_orders.unknown | unseen.feature_orders.unknown_outputs
     matrices = {name for name in doubts if name in weights and weights[name].ndim == 2}
     for array in _usual_inputs(model) if matrices else ():
-        traced = _made_up_trace(model, weights, [array])
-        if traced is None or traced.forward is None or not matrices <= traced.uses.keys():
+        try:
+            traced = _made_up_trace(model, weights, [array])
+        except NotRunError:  # it was only a guess, so the doubts stay
+            continue
+        if not isinstance(traced.forward, ForwardPass) or not matrices <= traced.uses.keys():
             continue
         # `view(-1, n)` also takes an image of the wrong size, and makes more samples of it.
         if all(output.shape and output.shape[0] == len(array) for output in traced.forward.outputs):
@@ -107,23 +117,23 @@ def _usual_inputs(model: nn.Module) -> Iterator[Array]:
         yield from (image, image[:, 0], np.ones((2, 16), np.int64))
 
 
-def _made_up_pass(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[Array]) -> ForwardPass | None:
-    traced = _made_up_trace(model, weights, arrays)
-    return traced.forward if traced else None
+def _made_up_pass(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[Array]) -> ForwardPass:
+    forward = _made_up_trace(model, weights, arrays).forward
+    assert forward is not None
+    if isinstance(forward, NotRunError):
+        raise forward
+    return forward
 
 
-def _made_up_trace(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[Array]) -> Trace | None:
+def _made_up_trace(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[Array]) -> Trace:
     like = next(iter(weights.values()))
     example = tuple(
         torch.tensor(each, dtype=like.dtype if each.dtype.kind == "f" else None, device=like.device).contiguous()
         for each in arrays
     )
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return tracing.trace(model, weights, example)
-    except Exception:  # the model does not take such inputs, and may say so in any way
-        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return tracing.trace(model, weights, example)
 
 
 def _layers_of(model: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[int, str], traced: Trace) -> list[Layer]:
@@ -162,13 +172,11 @@ def _layers_of(model: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[i
 def _norms_kept_in_eval(model: nn.Module) -> list[nn.Module]:
     """Returns the batch norms that are in eval() while the model trains, or that `train` leaves there."""
     norms = [module for module in model.modules() if getattr(module, "running_mean", None) is not None]
-    modes = {module: module.training for module in model.modules()}
     kept = [norm for norm in norms if model.training and not norm.training]
     if norms:
-        model.train()
-        kept += [norm for norm in norms if not norm.training]
-    for module, was_training in modes.items():
-        module.training = was_training
+        with trial.leaving_no_trace(model):
+            model.train()
+            kept += [norm for norm in norms if not norm.training]
     return kept
 
 

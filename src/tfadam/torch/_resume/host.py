@@ -11,6 +11,7 @@ from tfadam._settings import Settings
 
 class Torch(Host):
     may_move_axes = True
+    keywords = ("maximize", "fused", "foreach", "capturable", "differentiable", "decoupled_weight_decay")
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

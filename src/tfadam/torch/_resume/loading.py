@@ -23,6 +23,15 @@ def latest_match(model: nn.Module) -> Match | None:
     return _latest_matches.get(containers.unwrapped(model))
 
 
+def check_is_of_the_model(optimizer: Adam, targets: Mapping[str, Tensor]) -> None:
+    own = set(map(id, targets.values()))
+    if own.isdisjoint(id(member.param) for member in _groups.members(optimizer.param_groups)):
+        raise ValueError(
+            "the optimizer has none of this model's parameters. Build it from model.parameters(), after any copy of "
+            "the model. Nothing was changed."
+        )
+
+
 def check_can_be_filled(targets: Mapping[str, Tensor], match: Match) -> None:
     for link in match.links:
         if targets[link.name].is_meta:

@@ -7,19 +7,18 @@ import torch
 from torch import nn
 
 from tfadam import _state
-from tfadam._resume import Accept, Layouts, Names, OwnOptimizer, clipnorm_shares, prepare_restoration
+from tfadam._resume import Accept, Layouts, Names, OwnOptimizer, RunPath, clipnorm_shares, prepare_restoration
 from tfadam._state import AdamState
-from tfadam.checkpoint import Checkpoint
 from tfadam.torch import _clocks, _frozen, _groups
 from tfadam.torch._optimizer import continue_from, groups_as_given, our_optimizer
-from tfadam.torch._resume import loading
+from tfadam.torch._resume import loading, trial
 from tfadam.torch._resume.description import Described, describe
 
 
 def restore(
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None,
-    ck: Checkpoint,
+    ck: RunPath,
     names: Names,
     *,
     example: Any = None,
@@ -34,6 +33,7 @@ def restore(
 
     Args:
         optimizer: None loads the weights alone.
+        ck: A path, or what `tfadam.checkpoint.read` returns.
         names: From a stored key to the name of a parameter or buffer; None skips the key. A function
             is asked about every weight but counters, strings and untrained scalars.
         example, accept: As for `resume`.
@@ -43,17 +43,20 @@ def restore(
         strict: False lets parameters that nothing is mapped to keep their values.
     """
     adam = None if optimizer is None else our_optimizer(optimizer)
-    described = describe(model, example)
-    groups = [] if adam is None else groups_as_given(adam)
-    own = None if adam is None else _own_optimizer(groups, described)
-    transfer = prepare_restoration(
-        ck, described.model, own, names=names, layouts=layouts, accept=accept, state=state, strict=strict
-    )
-    loading.check_can_be_filled(described.tensors, transfer.match)
-    if transfer.state is not None:
-        _state.check_amsgrad(transfer.state, any(group["amsgrad"] for group in groups))
-        clock = _clocks.checked(transfer.state, groups)
-    transfer.check()
+    with trial.lazy_again(model, unless_it_succeeds=True):
+        described = describe(model, example)
+        if adam is not None:
+            loading.check_is_of_the_model(adam, described.tensors)
+        groups = [] if adam is None else groups_as_given(adam)
+        own = None if adam is None else _own_optimizer(groups, described)
+        transfer = prepare_restoration(
+            ck, described.model, own, names=names, layouts=layouts, accept=accept, state=state, strict=strict
+        )
+        loading.check_can_be_filled(described.tensors, transfer.match)
+        if transfer.state is not None:
+            _state.check_amsgrad(transfer.state, any(group["amsgrad"] for group in groups))
+            clock = _clocks.checked(transfer.state, groups)
+        transfer.check()
 
     with transfer.changing_the_model():
         loading.load_weights(model, described.tensors, transfer.match, transfer.weights)

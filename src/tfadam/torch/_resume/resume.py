@@ -9,7 +9,7 @@ from tfadam._resume import Accept, Layouts, Names, Report, Run, RunPath, prepare
 from tfadam.torch import _frozen
 from tfadam.torch._groups import Group
 from tfadam.torch._optimizer import Adam, continue_from
-from tfadam.torch._resume import containers, loading, restart
+from tfadam.torch._resume import containers, loading, restart, trial
 from tfadam.torch._resume.description import describe
 
 _TORCH_SPELLING = {"learning_rate": "lr", "epsilon": "eps"}
@@ -49,13 +49,14 @@ def resume(
         settings: Keywords of `Adam` or of `tfadam.Adam`, which override those in the file; and `step` and
             `forget_bias`, where the file does not state them.
     """
-    described = describe(model, example, needs_whole_example=expected is not None)
-    prepared = prepare_run(
-        path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
-    )
-    loading.check_can_be_filled(described.tensors, prepared.match)
-    prepared.check()
-    optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
+    with trial.lazy_again(model, unless_it_succeeds=True):
+        described = describe(model, example, needs_whole_example=expected is not None)
+        prepared = prepare_run(
+            path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
+        )
+        loading.check_can_be_filled(described.tensors, prepared.match)
+        prepared.check()
+        optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
     overwritten = restart.sample(containers.unwrapped(model).named_parameters())
 
     with prepared.changing_the_model():
@@ -93,15 +94,11 @@ def match(
     dense/kernel -> 3.weight: outputs agree
     dense/bias -> 3.bias: outputs agree
     """
-    return prepare_run(
-        path,
-        describe(model, example, needs_whole_example=expected is not None).model,
-        expected=expected,
-        accept=accept,
-        names=names,
-        layouts=layouts,
-        keywords=settings,
-    ).report()
+    with trial.lazy_again(model, unless_it_succeeds=False):
+        described = describe(model, example, needs_whole_example=expected is not None)
+        return prepare_run(
+            path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
+        ).report()
 
 
 def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:

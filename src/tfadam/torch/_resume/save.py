@@ -53,6 +53,7 @@ def save(
     """
     adam = our_optimizer(optimizer)
     targets, _ = tensors_of(model)
+    loading.check_is_of_the_model(adam, targets)
     groups = groups_as_given(adam)
     settings = [_groups.settings_of(group) for group in groups]
     clock = _clocks.of(groups[0]).seeded(settings[0])

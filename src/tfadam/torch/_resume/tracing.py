@@ -1,16 +1,16 @@
 """One forward pass that changes nothing, recorded call by call, so that each call can run again on other numbers."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tfadam._backends.torch import compat
-from tfadam._resume import ForwardPass, Value, user_line
-from tfadam.torch._resume import features, replay
+from tfadam._resume import ForwardPass, NotRunError, Value, user_line
+from tfadam.torch._resume import features, replay, trial
 from tfadam.torch._resume.features import FeatureOrders, Form
 from tfadam.torch._resume.replay import tensors_in
 
@@ -28,7 +28,7 @@ class FirstUse(NamedTuple):
 
 
 class Trace(NamedTuple):
-    forward: ForwardPass | None  # None if the pass does something that cannot be followed
+    forward: ForwardPass | NotRunError | None  # or why it cannot be followed, if the model was run at all
     uses: dict[str, FirstUse]
     feature_orders: FeatureOrders
 
@@ -54,7 +54,7 @@ class _Recorder(TorchFunctionMode):
             )
         self.uses: dict[str, FirstUse] = {}
         self.feature_orders = FeatureOrders()
-        self.has_lost_track = False
+        self.changed_through_a_view = ""  # the first call that met such a tensor
 
     def __torch_function__(
         self,
@@ -74,7 +74,8 @@ class _Recorder(TorchFunctionMode):
         call = replay.Replay(func, operation, args, kwargs, operands=[tensor for tensor, _ in arguments])
         result = func(*args, **kwargs)
         if outputs := list(tensors_in(args[0] if operation == "__setitem__" else result)):
-            self.has_lost_track |= was_changed_through_a_view and operation != "__setitem__"
+            if was_changed_through_a_view and operation != "__setitem__" and not self.changed_through_a_view:
+                self.changed_through_a_view = user_line() or operation
             self._record(call, arguments, outputs)
         return result
 
@@ -107,16 +108,33 @@ def trace(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trac
     inputs = list(tensors_in(example))
     arrays = [] if any(each.is_meta for each in inputs) else [replay.as_array(each).copy() for each in inputs]
     values = [Value("input", tuple(each.shape)) for each in inputs]
-    with _changing_nothing(model):
-        recorder = _Recorder(weights)
-        for tensor, value in zip(inputs, values):
-            recorder.known[tensor] = _Known(value, compat.version(tensor), True, form=features.of_input(tensor))
-        with recorder:
-            result = call(model, example)
+    recorder = _Recorder(weights)
+    for tensor, value in zip(inputs, values):
+        recorder.known[tensor] = _Known(value, compat.version(tensor), True, form=features.of_input(tensor))
+    try:
+        with trial.in_inference(model), recorder:
+            result = trial.call(model, example)
+    except Exception as error:
+        # Once its layers have taken the input, another example will do no better.
+        may_need_more = not recorder.uses or len(inspect.signature(model.forward).parameters) > len(inputs)
+        remedy = "If it takes other inputs, pass example." if may_need_more else "Mend the model."
+        raise NotRunError.raised_on(
+            [tuple(each.shape) for each in inputs], error, remedy, len(recorder.uses)
+        ) from error
     outputs = [recorder.known[tensor].value for tensor in tensors_in(result) if tensor in recorder.known]
-    forward = ForwardPass(values, arrays, outputs, lambda name: replay.as_array(weights[name]))
-    can_be_run = arrays and outputs and not recorder.has_lost_track
-    return Trace(forward if can_be_run else None, recorder.uses, recorder.feature_orders)
+    forward: ForwardPass | NotRunError
+    if recorder.changed_through_a_view:
+        reason = f"it writes to a tensor through a view, before {recorder.changed_through_a_view}"
+        forward = NotRunError(reason, "Write that step out of place.", len(recorder.uses))
+    elif not arrays:
+        forward = NotRunError("its input is no tensor, or is on the meta device")
+    elif not outputs:
+        forward = NotRunError(
+            "it is TorchScript, or computes its outputs outside torch", steps_taken=len(recorder.uses)
+        )
+    else:
+        forward = ForwardPass(values, arrays, outputs, lambda name: replay.as_array(weights[name]))
+    return Trace(forward, recorder.uses, recorder.feature_orders)
 
 
 def trace_a_few_samples(model: nn.Module, weights: Mapping[str, Tensor], example: Any) -> Trace:
@@ -127,41 +145,6 @@ def trace_a_few_samples(model: nn.Module, weights: Mapping[str, Tensor], example
         and len({each.shape[:1] for each in tensors}) == 1
         and tensors[0].ndim != 3
     ):
-        with contextlib.suppress(Exception):  # the model may be written for one size of batch
+        with contextlib.suppress(NotRunError):  # the model may be written for one size of batch
             return trace(model, weights, replay.with_tensors(example, lambda tensor: tensor[:_SAMPLES_KEPT]))
     return trace(model, weights, example)
-
-
-def build_lazy_modules(model: nn.Module, example: Any) -> None:
-    with _changing_nothing(model):
-        call(model, example)
-
-
-def call(model: nn.Module, example: Any) -> object:
-    if isinstance(example, Mapping):
-        return model(**example)
-    return model(*example) if type(example) in (tuple, list) else model(example)
-
-
-@contextlib.contextmanager
-def _changing_nothing(model: nn.Module) -> Iterator[None]:
-    """Puts the model in inference, and then restores its mode, its buffers and the random numbers."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in modes
-        for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    ]
-    cuda_devices = sorted({param.device.index for param in model.parameters() if param.is_cuda})
-    try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad(), torch.random.fork_rng(cuda_devices), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training
-        with torch.no_grad():
-            for module, name, buffer, content in buffers:
-                setattr(module, name, buffer.copy_(content))
