@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
-SHIPPED = ROOT / "src" / "tfadam" / "_verify" / "recordings"  # `tfadam verify` replays all that are here
+SHIPPED = ROOT / "src" / "tfadam" / "_cli" / "verify" / "recordings"  # `tfadam verify` replays all that are here
 FOR_TESTS = ROOT / "tests" / "recordings"
 SHIPPED_OF_CONTRIB = ("contrib-lazy-sparse-float32", "contrib-nadam-sparse-float32", "contrib-adamw-dense-float32")
 STEPS = 40

@@ -9,9 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from tfadam._clock import Clock, as_power_of, count_steps  # pickles of format 1 look for Clock here
-from tfadam._messages import listed
 from tfadam._rule import Number
 from tfadam._settings import Settings
+from tfadam._support.messages import listed
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

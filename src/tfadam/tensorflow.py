@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfadam import _coefficients, _gradients, _sparse
+from tfadam import _coefficients
 from tfadam._backends import tensorflow as backend
 from tfadam._clock import Clock
-from tfadam._messages import Caution
+from tfadam._gradients import gradient_checks, sparse_order
 from tfadam._rule import Coefficients, VariableState
 from tfadam._schedules import StoredSchedule
 from tfadam._settings import Settings
+from tfadam._support.messages import Caution
 
 __all__ = ["AdamOptimizer"]
 
@@ -237,7 +238,7 @@ class AdamOptimizer(tf.compat.v1.train.AdamOptimizer):
         table = backend.TensorFlowRows(
             self._state(var), grad, self._coefficients(var), may_fuse=self._may_fuse, locking=self._use_locking
         )
-        _sparse.update_table(table, self._options)
+        sparse_order.update_table(table, self._options)
         return tf.group(table.last_ops)
 
     def _state(self, var: tf.Variable) -> VariableState[tf.Variable]:
@@ -312,5 +313,5 @@ def _as_tensor(name: str, values: object, dtype: tf.DType) -> tf.Tensor:
     except (TypeError, ValueError) as error:
         raise TypeError(f"the gradient of {name!r} must be a tensor, IndexedSlices or None: {error}") from None
     if tensor.dtype.base_dtype != dtype:
-        raise _gradients.wrong_dtype(name, tensor.dtype.name, dtype.name, converter="tf.cast")
+        raise gradient_checks.wrong_dtype(name, tensor.dtype.name, dtype.name, converter="tf.cast")
     return tensor

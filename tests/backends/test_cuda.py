@@ -6,9 +6,10 @@ import scenarios
 import torch
 from support import ROOT, assert_same_outcome, python
 
-from tfadam._backends.torch import dispatch, trial
+from tfadam._backends.torch import dispatch
+from tfadam._backends.torch.executors import trial
+from tfadam._cli.verify.drivers import run_torch
 from tfadam._schedules import CosineDecay
-from tfadam._verify.drivers import run_torch
 from tfadam.torch import Adam
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

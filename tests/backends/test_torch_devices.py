@@ -11,11 +11,12 @@ import torch
 from support import ROOT, assert_same_bits, assert_same_outcome
 from torch.optim import lr_scheduler
 
-from tfadam._backends.torch import dispatch, fused, operations, tensors, trial
-from tfadam._ulp import ROUNDING, ulps
-from tfadam._verify import machine
-from tfadam._verify.drivers import run_numpy, run_torch
-from tfadam._verify.problems import Outcome, Problem, recorded_names, recording
+from tfadam._backends.torch import dispatch, tensors
+from tfadam._backends.torch.executors import fused, operations, trial
+from tfadam._cli.verify import machine
+from tfadam._cli.verify.drivers import run_numpy, run_torch
+from tfadam._cli.verify.problems import Outcome, Problem, recorded_names, recording
+from tfadam._support.ulp import ROUNDING, ulps
 from tfadam.torch import Adam
 
 sys.path.append(str(ROOT / "benchmarks"))

@@ -18,7 +18,7 @@ from support import ODD, ROOT, STATE, WEIGHTS, contents, python
 
 from tfadam import AdamState, checkpoint
 from tfadam._cli import main
-from tfadam.checkpoint._formats import protos, sorted_table
+from tfadam.checkpoint._formats.tensorflow import protos, sorted_table
 
 pytestmark = pytest.mark.quick
 

@@ -16,7 +16,7 @@ from support import STATE, WEIGHTS, contents
 
 from tfadam import checkpoint
 from tfadam._cli import main
-from tfadam.checkpoint._formats import sorted_table
+from tfadam.checkpoint._formats.tensorflow import sorted_table
 
 
 @pytest.fixture

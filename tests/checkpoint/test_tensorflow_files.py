@@ -14,8 +14,8 @@ from support import ODD, assert_same_bits, assert_same_outcome
 
 import tfadam
 from tfadam import checkpoint
-from tfadam._verify.drivers import run_numpy
-from tfadam._verify.problems import Outcome, Problem
+from tfadam._cli.verify.drivers import run_numpy
+from tfadam._cli.verify.problems import Outcome, Problem
 from tfadam.checkpoint._read import contents_of
 
 v1 = tf.compat.v1

@@ -11,7 +11,7 @@ import pytest
 from support import assert_same_outcome, python
 
 import tfadam
-from tfadam._verify.problems import Outcome
+from tfadam._cli.verify.problems import Outcome
 
 SIZE = 1 << 20
 

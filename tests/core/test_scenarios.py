@@ -14,10 +14,10 @@ import tensorflow as tf
 from support import ROOT, assert_same_outcome, python, recording
 
 from tfadam import IndexedSlices, _rule, checkpoint
-from tfadam._ulp import scaled_ulps
+from tfadam._cli.verify import drivers
+from tfadam._cli.verify.problems import Outcome, Problem
+from tfadam._support.ulp import scaled_ulps
 from tfadam._variants import VARIANTS
-from tfadam._verify import drivers
-from tfadam._verify.problems import Outcome, Problem
 
 
 def in_jax(facts):

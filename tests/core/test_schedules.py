@@ -13,8 +13,8 @@ from support import assert_same_outcome
 
 import tfadam
 from tfadam import checkpoint
-from tfadam._verify import drivers
-from tfadam._verify.problems import Outcome
+from tfadam._cli.verify import drivers
+from tfadam._cli.verify.problems import Outcome
 
 schedules = keras.optimizers.schedules
 SCHEDULES = [

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tfadam._ulp import scaled_ulps, ulps
+from tfadam._support.ulp import scaled_ulps, ulps
 
 pytestmark = pytest.mark.quick
 

@@ -8,8 +8,8 @@ import scenarios
 from support import assert_same_bits, assert_same_outcome
 
 from tfadam import IndexedSlices
-from tfadam._verify import drivers
-from tfadam._verify.problems import Problem
+from tfadam._cli.verify import drivers
+from tfadam._cli.verify.problems import Problem
 
 TAKE_SPARSE = {
     "numpy": drivers.run_numpy,

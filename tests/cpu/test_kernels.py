@@ -13,7 +13,7 @@ from oracles import oracle
 from support import assert_same_outcome, python
 
 import tfadam
-from tfadam._verify.drivers import run_numpy
+from tfadam._cli.verify.drivers import run_numpy
 
 LARGE = {"shapes": {"a": (700_001,), "b": (3,), "t": (9001, 63)}, "sparse": {"t"}, "steps": 5}
 ONE_STEP = """

@@ -6,8 +6,8 @@ import numpy as np
 import scenarios
 import torch
 
-from tfadam._ulp import ROUNDING
-from tfadam._verify.machine import bias_of_rounded_betas
+from tfadam._cli.verify.machine import bias_of_rounded_betas
+from tfadam._support.ulp import ROUNDING
 
 
 def fused_adam(weights, gradients, ms, vs, vhats, steps, *, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize):

@@ -6,8 +6,8 @@ import tensorflow as tf
 import tf_keras
 
 from tfadam import AdamState
-from tfadam._verify.drivers import run_tensorflow, tensorflow_gradient
-from tfadam._verify.problems import Outcome
+from tfadam._cli.verify.drivers import run_tensorflow, tensorflow_gradient
+from tfadam._cli.verify.problems import Outcome
 
 
 def oracle(problem):

@@ -10,8 +10,8 @@ import numpy as np
 from support import ROOT, assert_same_outcome, recording
 
 from tfadam import AdamState, IndexedSlices
-from tfadam._ulp import ROUNDING
-from tfadam._verify.problems import Outcome, Problem
+from tfadam._cli.verify.problems import Outcome, Problem
+from tfadam._support.ulp import ROUNDING
 
 OUTCOMES = ROOT / "tests/recordings/scenarios.npz"
 DENSE = {"kernel": (13, 11), "bias": (67,), "scalar": ()}

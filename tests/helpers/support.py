@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tfadam import AdamState
-from tfadam._ulp import scaled_ulps, ulps
-from tfadam._verify import problems
+from tfadam._cli.verify import problems
+from tfadam._support.ulp import scaled_ulps, ulps
 
 ROOT = Path(__file__).parents[2]
 ODD = ROOT / "tests/fixtures/odd-checkpoints"

@@ -14,7 +14,7 @@ from oracles import oracle
 from support import assert_same_bits, assert_same_outcome
 
 from tfadam._backends.jax import OPS
-from tfadam._verify.drivers import run_jax, run_numpy
+from tfadam._cli.verify.drivers import run_jax, run_numpy
 from tfadam.jax import adam, adamw
 
 PROBLEM = scenarios.problem({"a": (8, 4), "b": (4,)}, steps=6, tiny=False)

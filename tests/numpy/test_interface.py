@@ -10,8 +10,8 @@ import scenarios
 from support import assert_same_bits, assert_same_outcome
 
 from tfadam import Adam, AdamState, IndexedSlices
-from tfadam._verify.drivers import run_numpy
-from tfadam._verify.problems import Outcome, Problem
+from tfadam._cli.verify.drivers import run_numpy
+from tfadam._cli.verify.problems import Outcome, Problem
 
 pytestmark = pytest.mark.quick
 

@@ -12,8 +12,8 @@ from oracles import oracle
 from support import assert_same_bits, assert_same_outcome
 
 from tfadam import Adam, IndexedSlices
-from tfadam._verify.drivers import run_numpy
-from tfadam._verify.problems import Outcome, Problem
+from tfadam._cli.verify.drivers import run_numpy
+from tfadam._cli.verify.problems import Outcome, Problem
 
 ones = lambda *shape: np.ones(shape, np.float32)
 
@@ -91,7 +91,7 @@ def test_a_step_makes_no_temporary_the_size_of_a_parameter(layout):
 def test_16_bit_weights_take_tensorflows_float32_step_and_round_once(dtype):
     import tensorflow as tf
 
-    from tfadam._verify.drivers import tensorflow_gradient
+    from tfadam._cli.verify.drivers import tensorflow_gradient
 
     problem = scenarios.problem(scenarios.DENSE | scenarios.TABLES, dtype, sparse=scenarios.TABLES)
     optimizer = tf.compat.v1.train.AdamOptimizer(0.01)

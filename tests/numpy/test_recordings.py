@@ -5,8 +5,8 @@ import scenarios
 
 from tfadam import _variants
 from tfadam._cli import main
-from tfadam._verify import machine
-from tfadam._verify.drivers import run_numpy
+from tfadam._cli.verify import machine
+from tfadam._cli.verify.drivers import run_numpy
 
 pytestmark = pytest.mark.quick
 

@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from tfadam._backends.torch import tensors
-from tfadam._verify.problems import Outcome
+from tfadam._cli.verify.problems import Outcome
 from tfadam.torch import Adam
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.01, "variant": "tf1"}

@@ -9,8 +9,8 @@ import pytest
 from support import assert_same_outcome
 
 from tfadam import checkpoint
-from tfadam._verify.drivers import run_numpy
-from tfadam._verify.problems import Outcome, Problem
+from tfadam._cli.verify.drivers import run_numpy
+from tfadam._cli.verify.problems import Outcome, Problem
 from tfadam.keras import Adam
 
 folder, schedules = sys.argv[1], keras.optimizers.schedules

@@ -4,7 +4,7 @@ import pickle
 import sys
 from pathlib import Path
 
-from tfadam._verify import drivers
+from tfadam._cli.verify import drivers
 
 
 def run_interpreted_kernel(problem):
@@ -21,4 +21,4 @@ def run_interpreted_kernel(problem):
 run = run_interpreted_kernel if sys.argv[1] == "cuda kernel" else drivers.run_keras
 file = Path(sys.argv[2])
 file.write_bytes(pickle.dumps([run(problem) for problem in pickle.loads(file.read_bytes())]))
-assert ("tfadam._backends.torch.triton_kernel" in sys.modules) == (sys.argv[1] == "cuda kernel")
+assert ("tfadam._backends.torch.executors.triton_kernel" in sys.modules) == (sys.argv[1] == "cuda kernel")

@@ -13,11 +13,12 @@ import triton
 from support import assert_same_outcome
 from triton.backends.compiler import GPUTarget
 
-from tfadam._backends.torch import dispatch, triton_batch, triton_kernel
+from tfadam._backends.torch import dispatch
+from tfadam._backends.torch.executors import triton_batch, triton_kernel
+from tfadam._cli.verify.drivers import run_numpy, run_torch
+from tfadam._cli.verify.problems import Problem
 from tfadam._settings import Settings
 from tfadam._variants import VARIANTS
-from tfadam._verify.drivers import run_numpy, run_torch
-from tfadam._verify.problems import Problem
 
 FORBIDDEN = re.compile(r"\b(fma|mad)\.\S*f(32|64)|\.approx|div\.full|\b(add|sub|mul)\.f(32|64)")
 

@@ -14,7 +14,7 @@ from support import assert_same_bits, assert_same_outcome
 
 from tfadam import IndexedSlices
 from tfadam._backends.tensorflow import OPS
-from tfadam._verify.drivers import run_tensorflow
+from tfadam._cli.verify.drivers import run_tensorflow
 from tfadam.tensorflow import AdamOptimizer
 
 v1 = tf.compat.v1

@@ -224,7 +224,7 @@ def test_adamw_has_torchs_signature_and_decay():
 
 
 def test_foreach_means_the_default_path(monkeypatch):
-    monkeypatch.delattr("tfadam._backends.torch.operations.DenseBatch")
+    monkeypatch.delattr("tfadam._backends.torch.executors.operations.DenseBatch")
     take_steps(optimizer := Adam([torch.ones(1)], foreach=True), 1)
     assert optimizer.export_state().step == 1
 

@@ -18,8 +18,8 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import tfadam.torch
-from tfadam._verify.drivers import run_numpy, run_torch
-from tfadam._verify.problems import Outcome, Problem
+from tfadam._cli.verify.drivers import run_numpy, run_torch
+from tfadam._cli.verify.problems import Outcome, Problem
 from tfadam.torch import Adam
 
 both_paths = pytest.mark.parametrize("fused", [None, False], ids=["kernel", "operations"])

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfadam import _coefficients, _gradients, _rule
+from tfadam import _coefficients, _rule
 from tfadam._coefficients import ScalarMath
+from tfadam._gradients import gradient_checks
 from tfadam._rule import Coefficients, Number, Ops, Options, VariableState
 
 
@@ -212,13 +213,13 @@ def checked_gradient(
     """Checks the shape and the indices. What is known only when the graph runs is added to `run_time_checks`."""
     if not isinstance(gradient, tf.IndexedSlices):
         if gradient.shape.rank is not None and variable.shape.rank is not None:
-            _gradients.check_dense_shape(name, gradient.shape.as_list(), variable.shape.as_list())
+            gradient_checks.check_dense_shape(name, gradient.shape.as_list(), variable.shape.as_list())
         return _with_shape(gradient, variable.shape, run_time_checks)
 
     indices = tf.convert_to_tensor(gradient.indices)
     shapes = [gradient.values.shape, indices.shape, variable.shape]
     if all(shape.rank is not None for shape in shapes):
-        _gradients.check_sparse_shapes(name, *[shape.as_list() for shape in shapes])
+        gradient_checks.check_sparse_shapes(name, *[shape.as_list() for shape in shapes])
     run_time_checks.append(_assert_rows_exist(name, indices, variable))
     values_shape = indices.shape.with_rank(1).concatenate(variable.shape[1:])
     return tf.IndexedSlices(_with_shape(gradient.values, values_shape, run_time_checks), indices, gradient.dense_shape)

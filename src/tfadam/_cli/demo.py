@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._cli.output import Commands, print_table
+from tfadam._cli.verify.problems import RECORDINGS
 from tfadam._numpy import Adam
 from tfadam._state import Array
-from tfadam._verify.problems import RECORDINGS
 
 _STEPS = 5
 _COMPARED = ("w", "b", "beta1_power", "beta2_power")

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfadam import _coefficients, _sparse
+from tfadam import _coefficients
 from tfadam._clock import Clock
 from tfadam._cpu import loops
 from tfadam._cpu.dense import as_reals, dtype_name, strided_sum_of_squares, update_strided
 from tfadam._cpu.job import Job, Kernel, address, new_segments
 from tfadam._cpu.threads import ThreadPool
+from tfadam._gradients import sparse_order
 from tfadam._rule import Coefficients, Number, Options, VariableState
 from tfadam._settings import Settings
 from tfadam._state import Array, moment_dtype
@@ -53,7 +54,7 @@ class SparseVariable:
         else:
             scalars, summed = self._scalars_and_sums(settings, clock, scale)
             index = np.unravel_index(summed.rows, self._sparse_shape)
-            _sparse.update_table(_StridedRows(self._state, index, summed.gradients, scalars, self._pool), settings)
+            sparse_order.update_table(_StridedRows(self._state, index, summed.gradients, scalars, self._pool), settings)
 
     def native_call(self, settings: Settings, clock: Clock, scale: Number) -> Callable[[], object] | None:
         """Returns what `apply` would do as a call that runs no Python code, if there is one. It writes no weight."""
@@ -75,7 +76,7 @@ class SparseVariable:
             job = Job(_table_segments(self._state, summed, with_gaps=absent is not None))
             job.set_coefficients(scalars)
             dtypes = dtype_name(self._state.w.dtype), dtype_name(summed.gradients.dtype)
-            self._ready = _Ready(job, loops.update(*dtypes, _sparse.present_row_options(settings), absent), summed)
+            self._ready = _Ready(job, loops.update(*dtypes, sparse_order.present_row_options(settings), absent), summed)
         return self._ready
 
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tfadam import _json
 from tfadam._graph import keras_layers, keras_ops
 from tfadam._graph.graph import (
     DEEPEST_NESTING,
@@ -19,6 +18,7 @@ from tfadam._graph.graph import (
     leading_to,
 )
 from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
+from tfadam._support import json_values
 from tfadam.checkpoint._for_resuming import KerasLayer, LayerName
 
 _MOST_OUTPUTS = 256  # of one layer
@@ -74,18 +74,24 @@ class _ConfigReader:
 
     def _input(self, layer: KerasLayer, known_shape: object = None) -> MaskedNode:
         config = layer.config
-        shape = _json.plain_value(
+        shape = json_values.plain_value(
             config.get("batch_shape") or config.get("batch_input_shape") or known_shape or layer.input_shape
         )
         dtype = config.get("dtype") if layer.class_name == "InputLayer" else None
         is_shape = isinstance(shape, tuple) and all(size is None or isinstance(size, int) for size in shape)
-        node = Node.of(layer.name, "input", shape=shape if is_shape else None, dtype=_json.as_text(dtype) or "float32")
+        node = Node.of(
+            layer.name, "input", shape=shape if is_shape else None, dtype=json_values.as_text(dtype) or "float32"
+        )
         self.inputs.append(node)
         self.listing.append(Listed(node.name, "Input", node.attributes["dtype"], [], node))
         return MaskedNode(node)
 
     def _functional(
-        self, config: _json.Object, layers: Mapping[str, KerasLayer], path: LayerName, given: list[MaskedNode] | None
+        self,
+        config: json_values.Object,
+        layers: Mapping[str, KerasLayer],
+        path: LayerName,
+        given: list[MaskedNode] | None,
     ) -> list[MaskedNode]:
         calls = {name: [_arguments(each, layers) for each in layer.calls] for name, layer in layers.items()}
         inputs, outputs = (_references_in(_parsed(config[key], layers)) for key in ("input_layers", "output_layers"))
@@ -147,21 +153,23 @@ class _ConfigReader:
         return outputs
 
 
-def _settings(config: _json.Object, call: LayerCall) -> str:
+def _settings(config: json_values.Object, call: LayerCall) -> str:
     sizes = {name: config[name] for name in ("units", "filters", "kernel_size", "momentum") if name in config}
     shown = {
         name: value for name, value in (sizes | call.settings_read).items() if value and not isinstance(value, dict)
     }
     if config.get("trainable") is False:
         shown["trainable"] = False
-    return ", ".join(f"{name}={_json.plain_value(value)}" for name, value in shown.items() if value != "channels_last")
+    return ", ".join(
+        f"{name}={json_values.plain_value(value)}" for name, value in shown.items() if value != "channels_last"
+    )
 
 
 def _arguments(call: object, layers: Mapping[str, object]) -> tuple[list[Any], dict[str, Any]]:
     """Returns the arguments and the keywords of one call. Keras 2 puts the keywords at the end of each reference."""
     if isinstance(call, dict) and "args" in call:
         return list(_parsed(call["args"], layers)), _parsed(call.get("kwargs", {}), layers)
-    entries = list(call.values()) if isinstance(call, dict) else _json.as_list(call)
+    entries = list(call.values()) if isinstance(call, dict) else json_values.as_list(call)
     if isinstance(entries[0], str):  # an op's one argument has no list around it
         entries = [entries]
     keywords = entries[0][3] if len(entries[0]) > 3 and isinstance(entries[0][3], dict) else {}
@@ -174,7 +182,7 @@ def _parsed(value: Any, layers: Mapping[str, object]) -> Any:
     if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
         value = value["config"]["keras_history"]
     if isinstance(value, dict):
-        plain = _json.plain_value(value)
+        plain = json_values.plain_value(value)
         return {key: _parsed(each, layers) for key, each in value.items()} if plain is value else _parsed(plain, layers)
     if not isinstance(value, (list, tuple)):
         return value

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfadam import _json
 from tfadam._graph.graph import KerasWeight, Node
+from tfadam._support import json_values
 
 # These do not bear on what a layer computes from its weights, whose shapes tell the rest.
 _WITHOUT_EFFECT = re.compile(
@@ -40,7 +40,7 @@ class LayerCall:
     def __init__(
         self,
         name: str,
-        config: _json.Object,
+        config: json_values.Object,
         arguments: Sequence[Any],
         keywords: Mapping[str, Any],
         weights: Sequence[tuple[KerasWeight, Node]],
@@ -54,7 +54,7 @@ class LayerCall:
         self._unread_keywords = {key: value for key, value in keywords.items() if value is not None}
         self._unread_weights = list(weights)
 
-    def within(self, config: _json.Object, part: str | None = None) -> "LayerCall":
+    def within(self, config: json_values.Object, part: str | None = None) -> "LayerCall":
         """Returns the call of a layer that this one wraps, which takes over the keywords and that part's weights."""
         weights = [(each._replace(part=""), node) for each, node in self._unread_weights if part in (None, each.part)]
         self._unread_weights = [pair for pair in self._unread_weights if part not in (None, pair[0].part)]
@@ -78,7 +78,7 @@ class LayerCall:
 
     def setting(self, name: str, default: Any = None) -> Any:
         stored_name = name if name in self._config else _KERAS_1_ARGUMENTS.get(name, name)
-        value = _json.plain_value(self._config.get(stored_name))
+        value = json_values.plain_value(self._config.get(stored_name))
         self.settings_read[stored_name] = value
         return default if value is None else value
 

@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tfadam import _json
 from tfadam._graph.graph import Node
 from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
 from tfadam._graph.operations.recurrent import Activation
+from tfadam._support import json_values
 
 # It gets the groups of its pattern. A bare node is one output that has no mask.
 _Builder: TypeAlias = Callable[..., Node | MaskedNode | list[MaskedNode]]
@@ -329,23 +329,27 @@ def _recurrent(call: LayerCall, cudnn: str, cell: str) -> list[MaskedNode]:
 
 @_layer("RNN")
 def _around_a_cell(call: LayerCall) -> list[MaskedNode]:
-    cell = _json.as_object(call.setting("cell"))
+    cell = json_values.as_object(call.setting("cell"))
     names = ("return_sequences", "return_state", "go_backwards", "stateful", "zero_output_for_mask")
-    config = _json.as_object(cell.get("config")) | {name: call.setting(name) for name in names}
-    return _wrapped(call, {"class_name": _json.as_text(cell.get("class_name")).removesuffix("Cell"), "config": config})
+    config = json_values.as_object(cell.get("config")) | {name: call.setting(name) for name in names}
+    return _wrapped(
+        call, {"class_name": json_values.as_text(cell.get("class_name")).removesuffix("Cell"), "config": config}
+    )
 
 
-def _wrapped(call: LayerCall, layer: _json.Object, part: str | None = None, **overrides: object) -> list[MaskedNode]:
-    inner = call.within(_json.as_object(layer.get("config")) | overrides, part)
-    return build(_json.as_text(layer.get("class_name")), inner)
+def _wrapped(
+    call: LayerCall, layer: json_values.Object, part: str | None = None, **overrides: object
+) -> list[MaskedNode]:
+    inner = call.within(json_values.as_object(layer.get("config")) | overrides, part)
+    return build(json_values.as_text(layer.get("class_name")), inner)
 
 
 @_layer("Bidirectional")
 def _bidirectional(call: LayerCall) -> list[MaskedNode]:
     if len(call.tensors) > 1 or call.keyword("initial_state"):
         raise NotKnownError
-    layer = _json.as_object(call.setting("layer"))
-    config = _json.as_object(layer.get("config"))
+    layer = json_values.as_object(call.setting("layer"))
+    config = json_values.as_object(layer.get("config"))
     is_sequence = bool(config.get("return_sequences"))
     backward_layer = call.setting("backward_layer") or layer | {
         "config": config | {"go_backwards": not config.get("go_backwards")}
@@ -365,7 +369,7 @@ def _time_distributed(call: LayerCall) -> MaskedNode:
     x, mask = call.x, call.mask
     call.arguments = [MaskedNode(call.node("merge_time", x))]
     call.keyword("mask")
-    (y,) = _wrapped(call, _json.as_object(call.setting("layer")))
+    (y,) = _wrapped(call, json_values.as_object(call.setting("layer")))
     return MaskedNode(call.node("split_time", y.node, call.node("shape", x)), mask)
 
 

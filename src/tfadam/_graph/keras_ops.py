@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tfadam import _json
 from tfadam._graph.keras_call import LayerCall, MaskedNode, NotKnownError, tensors_in
+from tfadam._support import json_values
 
 # The op of each name, and the keywords that it may take, in the order of their positions.
 _OPERANDS = ("x", "x1", "features", "logits", "input", "input_tensor", "tensor", "a", "y", "x2", "b")
@@ -72,10 +72,10 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 def _index(serialized: object) -> object:
     if serialized is None or isinstance(serialized, int):
         return serialized
-    outer = _json.as_object(serialized)
+    outer = json_values.as_object(serialized)
     if outer.get("class_name") == "__ellipsis__":
         return ...
-    bounds = _json.as_object(outer.get("config", outer))
+    bounds = json_values.as_object(outer.get("config", outer))
     if bounds.keys() != {"start", "stop", "step"} or tensors_in(bounds):
         raise NotKnownError
     return slice(bounds["start"], bounds["stop"], bounds["step"])

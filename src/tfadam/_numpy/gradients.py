@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from tfadam import _gradients
-from tfadam._messages import listed
+from tfadam._gradients import gradient_checks
 from tfadam._state import Array
+from tfadam._support.messages import listed
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
@@ -87,7 +87,7 @@ def _wrong_names(grads: Mapping[str, Gradient], params: Mapping[str, Array]) -> 
 
 def checked_dense(name: str, gradient: npt.ArrayLike, variable: Array) -> Array:
     array = _as_array(name, gradient, variable)
-    _gradients.check_dense_shape(name, array.shape, variable.shape)
+    gradient_checks.check_dense_shape(name, array.shape, variable.shape)
     return array
 
 
@@ -98,8 +98,8 @@ def checked_sparse(name: str, gradient: IndexedSlices, variable: Array) -> Check
         raise TypeError(f"the indices of {name!r} have dtype {indices.dtype}, but must be integers.")
     if indices.size == 0 and values.size == 0:  # an empty list has lost the shape of a row
         values = values.reshape(0, *variable.shape[1:])
-    _gradients.check_sparse_shapes(name, values.shape, indices.shape, variable.shape)
-    _gradients.check_indices(name, indices, rows=len(variable))
+    gradient_checks.check_sparse_shapes(name, values.shape, indices.shape, variable.shape)
+    gradient_checks.check_indices(name, indices, rows=len(variable))
     return CheckedSlices(values, indices.astype(np.int64))
 
 
@@ -114,5 +114,5 @@ def _as_array(name: str, gradient: npt.ArrayLike, variable: Array) -> Array:
         if is_real or (np.iscomplexobj(array) and np.iscomplexobj(variable)):
             return array.astype(variable.dtype)
     if array.dtype != variable.dtype:
-        raise _gradients.wrong_dtype(name, array.dtype, variable.dtype, converter="astype")
+        raise gradient_checks.wrong_dtype(name, array.dtype, variable.dtype, converter="astype")
     return array

@@ -9,12 +9,12 @@ import numpy as np
 
 from tfadam import _state
 from tfadam._clock import Clock
-from tfadam._messages import listed
 from tfadam._numpy import gradients
 from tfadam._numpy.gradients import Gradient
 from tfadam._rule import VariableState
 from tfadam._settings import Schedule, Settings
 from tfadam._state import AdamState, Array, MomentSpec
+from tfadam._support.messages import listed
 from tfadam._variants import DEFAULT_VARIANT, VariantName
 
 if TYPE_CHECKING:

@@ -5,19 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfadam import _clipping, _interrupts, _rule
+from tfadam import _rule
 from tfadam._clock import Clock
 from tfadam._cpu import memory
 from tfadam._cpu.dense import ContiguousBatch, StridedVariable, as_reals, dtype_name
 from tfadam._cpu.job import address
 from tfadam._cpu.sparse import SparseVariable
 from tfadam._cpu.threads import ThreadPool
-from tfadam._interrupts import NativeCall
+from tfadam._gradients import clipping
 from tfadam._numpy import gradients
 from tfadam._numpy.gradients import Gradient, IndexedSlices
 from tfadam._rule import Number, VariableState
 from tfadam._settings import Settings
 from tfadam._state import Array
+from tfadam._support import interrupts
+from tfadam._support.interrupts import NativeCall
 
 _POOL = ThreadPool()
 _ARRAY_OPS = _rule.Ops(sqrt=np.sqrt, guard=_rule.unguarded, maximum=np.maximum, minimum=np.minimum)
@@ -91,7 +93,7 @@ class Stepper:
             if isinstance(work, ContiguousBatch) and (call := work.native_call(own, clock, scale))
         ]
         if len(calls) == len(updates):
-            _interrupts.at_once([*calls, count_it])
+            interrupts.at_once([*calls, count_it])
             return
 
         def in_python() -> None:
@@ -99,7 +101,7 @@ class Stepper:
                 work.apply(own, clock, scale)
             count_it()
 
-        _interrupts.aside(in_python)
+        interrupts.aside(in_python)
 
     def _tasks(self, grads: list[Gradient]) -> list[_Work]:
         """Checks every gradient. One that is converted replaces the original in `grads`, which keeps it alive."""
@@ -166,6 +168,6 @@ class Stepper:
 def _norm_scales(tasks: Sequence[_Work], settings: Settings) -> list[Number]:
     sums_of_squares = [task.work.sums_of_squares(settings) for task in tasks]
     with np.errstate(invalid="ignore"):
-        return _clipping.norm_scales(
+        return clipping.norm_scales(
             _ARRAY_OPS, sums_of_squares, settings, total=lambda vectors: sum(vector.sum() for vector in vectors)
         )

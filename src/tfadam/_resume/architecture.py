@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tfadam import _json
 from tfadam._graph import Graph, KerasWeight, UnreadableError, read_keras, read_tensorflow
 from tfadam._resume import order, stored_layers, variables
 from tfadam._resume.variables import Variable
+from tfadam._support import json_values
 from tfadam.checkpoint._for_resuming import Contents, Naming
 
 _ATTENTION_PARTS = ("query", "key", "value", "output")
@@ -55,8 +55,10 @@ def _in_words(loss: object) -> str:
         config = loss.get("config")
         if isinstance(config, str):
             return config
-        options = {name: _json.as_object(config).get(name) for name in ("from_logits", "label_smoothing", "delta")}
+        options = {
+            name: json_values.as_object(config).get(name) for name in ("from_logits", "label_smoothing", "delta")
+        }
         return f"{loss['class_name']}({', '.join(f'{name}={value}' for name, value in options.items() if value)})"
     if isinstance(loss, dict):
         return ", ".join(f"{name}: {_in_words(each)}" for name, each in loss.items())
-    return ", ".join(map(_in_words, loss)) if isinstance(loss, list) else _json.as_text(loss)
+    return ", ".join(map(_in_words, loss)) if isinstance(loss, list) else json_values.as_text(loss)

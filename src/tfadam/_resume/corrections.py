@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tfadam._messages import listed
 from tfadam._resume import layouts
 from tfadam._resume.layers import Layer, Model
 from tfadam._resume.layouts import GivenLayout, Layout
 from tfadam._resume.links import Link, shape_at
 from tfadam._state import Shape
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import VARIABLE_SUFFIX
 
 Names: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection
 
-from tfadam._messages import listed
 from tfadam._resume import copying, stored_layers, variables
 from tfadam._resume.layers import Model
 from tfadam._resume.match import Match
 from tfadam._resume.refusals import misfit_error
 from tfadam._resume.settings import EXCLUSIONS
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import Contents, Naming, h5_weights, variable_groups
 
 OF_BERT = ("LayerNorm", "layer_norm", "bias")

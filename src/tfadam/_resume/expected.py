@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from tfadam._graph import OPERATIONS, inputs_first
-from tfadam._messages import listed
 from tfadam._resume import copying
 from tfadam._resume.forced import Lookalikes
 from tfadam._resume.layers import Layer, Model
@@ -16,6 +15,7 @@ from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.proof import agreement
 from tfadam._resume.refusals import PASS_EXPECTED
 from tfadam._state import Array
+from tfadam._support.messages import listed
 
 _TOLERANCE = 1e-3  # of the largest output
 _MOST_PAIRINGS = 720

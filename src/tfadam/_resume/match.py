@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tfadam._messages import listed
 from tfadam._resume import corrections as given
 from tfadam._resume import forced, layouts, links, refusals, variables
 from tfadam._resume.corrections import Corrections
@@ -15,6 +14,7 @@ from tfadam._resume.links import Evidence, Link, Links
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.vocabulary import Vocabulary
 from tfadam._state import Shape
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import Partitions
 
 _RECURRENT = (Kind.LSTM, Kind.GRU, Kind.RNN)

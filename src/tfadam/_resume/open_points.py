@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tfadam._messages import listed
+from tfadam._support.messages import listed
 
 Accept: TypeAlias = str | Iterable[str]
 

@@ -4,11 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from tfadam._messages import listed
 from tfadam._resume.corrections import Corrections
 from tfadam._resume.layers import Layer, Model
 from tfadam._resume.refusals import misfit_error
 from tfadam._resume.vocabulary import Vocabulary
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import Contents, StoredAdam
 
 

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tfadam._graph import UnreadableError
-from tfadam._messages import listed
 from tfadam._resume import architecture, keras_places, match, owner, stored_layers
 from tfadam._resume import corrections as given
 from tfadam._resume.corrections import Corrections, Layouts, Names
@@ -15,6 +14,7 @@ from tfadam._resume.match import Match, StoredModel
 from tfadam._resume.open_points import OpenPoint, Word, cause_of
 from tfadam._resume.proof import Proof, Question, prove
 from tfadam._resume.refusals import PASS_EXPECTED, misfit_error
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import Contents, StoredAdam, Tensors
 
 

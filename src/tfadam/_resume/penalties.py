@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tfadam._messages import listed
 from tfadam._resume import stored_layers, variables
 from tfadam._resume.layers import Model
 from tfadam._resume.links import Link
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import Constraint, Contents, Penalty
 
 _MOST_SHOWN = 3

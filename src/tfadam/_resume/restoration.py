@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from tfadam._messages import listed
 from tfadam._resume import arguments, corrections, differences, open_points, owner, pairing, run, settings
 from tfadam._resume.corrections import Corrections, Layouts, Names
 from tfadam._resume.layers import Model
@@ -14,6 +13,7 @@ from tfadam._resume.run import RunPath
 from tfadam._resume.transfer import Transfer
 from tfadam._settings import Settings
 from tfadam._state import AdamState
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import STATISTICS, Contents, StoredAdam
 
 

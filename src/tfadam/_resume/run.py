@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 from tfadam import _state
 from tfadam._clock import Clock
-from tfadam._messages import listed
 from tfadam._resume import arguments, clipping, copying, exclusions, open_points, pairing, penalties, training
 from tfadam._resume import settings as run_settings
 from tfadam._resume.clipping import Share
@@ -21,6 +20,7 @@ from tfadam._resume.settings import EXCLUSIONS
 from tfadam._resume.transfer import Transfer
 from tfadam._settings import Settings
 from tfadam._state import Array
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import (
     STATISTICS,
     Checkpoint,

@@ -7,10 +7,10 @@ import numpy as np
 
 from tfadam import _state
 from tfadam._clock import Clock, has_underflowed
-from tfadam._messages import listed
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._settings import CLIP_LIMITS, Settings, beta_pair
 from tfadam._state import AdamState
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import (
     Contents,
     StoredAdam,

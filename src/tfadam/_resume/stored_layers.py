@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tfadam import _json
 from tfadam._resume import keras_places, order, variables
 from tfadam._resume.layers import Layer
 from tfadam._resume.order import Assumed, Position
 from tfadam._resume.variables import Place, Variable
 from tfadam._state import Shape
+from tfadam._support import json_values
 from tfadam.checkpoint._for_resuming import (
     ROOT,
     VARIABLE_SUFFIX,
@@ -129,7 +129,7 @@ def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[V
     places = keras_places.places_in(
         source.keras_model, {name[:depth] for name in holders.values() for depth in range(len(name) + 1)}
     )
-    model_name = _json.as_text(source.attributes.get("vars", {}).get("name"))
+    model_name = json_values.as_text(source.attributes.get("vars", {}).get("name"))
     is_in_running_order = model_name.startswith("sequential") or "layers/input_layer/vars" in source.attributes
     for group, keys in groups.items():
         parts = [part for part in re.split(r"[/\\]", group) if part]
@@ -148,7 +148,7 @@ def _of_numbered_vars(source: Source, shapes: Mapping[str, Shape]) -> Iterator[V
                 )
         if parts[-2:-1] == ["layers"] and not place.class_name:
             place = place._replace(class_name=re.sub(r"_\d+$", "", parts[-1]))
-        if layer_name := _json.as_text(source.attributes.get(f"{group}/vars", {}).get("name")):
+        if layer_name := json_values.as_text(source.attributes.get(f"{group}/vars", {}).get("name")):
             place = place._replace(other_words=(layer_name,))
             if not place.class_name and re.match(r"(depthwise_|separable_)?conv\dd|embedding|dense", layer_name):
                 place = place._replace(class_name=layer_name)

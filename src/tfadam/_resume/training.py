@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tfadam._messages import listed
 from tfadam._resume import copying
 from tfadam._resume.layers import Kind, Model
 from tfadam._resume.match import Match
 from tfadam._resume.open_points import OpenPoint, Word
 from tfadam._resume.stored_layers import layers_in
 from tfadam._settings import CLIP_LIMITS, Settings
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import STATISTICS, Contents, StoredAdam, Topic, record_of
 
 _AS_PLAIN_ADAM = "tfadam goes on as plain Adam."

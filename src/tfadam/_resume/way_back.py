@@ -10,7 +10,6 @@ import numpy as np
 
 from tfadam import _state
 from tfadam._clock import Clock
-from tfadam._messages import listed
 from tfadam._resume import arguments, copying, differences, open_points, owner, pairing, settings
 from tfadam._resume.corrections import Layouts, Names, misfit
 from tfadam._resume.layers import Model
@@ -20,6 +19,7 @@ from tfadam._resume.open_points import Accept, OpenPoint, Word
 from tfadam._resume.run import RunPath, open_run
 from tfadam._settings import Settings, is_plain_number
 from tfadam._state import Array, Shape
+from tfadam._support.messages import listed
 from tfadam.checkpoint._for_resuming import (
     Contents,
     Naming,

@@ -5,7 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from tfadam.checkpoint._formats import bundle, keras_files, locate, safetensors, v1
+from tfadam.checkpoint._formats import locate, safetensors
+from tfadam.checkpoint._formats.keras import keras_files
+from tfadam.checkpoint._formats.tensorflow import bundle, v1
 
 # The longest that fits counts, in any letter case. A name with none of these claims nothing.
 _FORMATS_OF_ENDING = {

@@ -1,10 +1,10 @@
 """All that `_graph` and `_resume` may use of this package, beyond its public names."""
 
 from tfadam.checkpoint._destination import parse_destination
-from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
-from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
-from tfadam.checkpoint._formats.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
+from tfadam.checkpoint._formats.keras.keras_config import KerasLayer, LayerName
 from tfadam.checkpoint._formats.source import Naming, Source
+from tfadam.checkpoint._formats.tensorflow.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
+from tfadam.checkpoint._formats.tensorflow.object_graph import ROOT, VARIABLE_SUFFIX, ObjectGraph, attribute_path
 from tfadam.checkpoint._optimizers.inventory import Constraint, Partitions, Penalty, Topic
 from tfadam.checkpoint._optimizers.keras.h5 import H5Weight, h5_weights
 from tfadam.checkpoint._optimizers.keras.layer_groups import layer_names_of, variable_groups

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from tfadam.checkpoint import _destination, _formats
 from tfadam.checkpoint._errors import CheckpointError
-from tfadam.checkpoint._formats import Format, state_file
+from tfadam.checkpoint._formats import Format
 from tfadam.checkpoint._formats.source import Draft, Progress, Source
+from tfadam.checkpoint._formats.tensorflow import state_file
 
 
 def write(

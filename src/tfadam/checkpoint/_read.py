@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from tfadam._clock import Clock, count_steps, replay_power
-from tfadam._messages import Caution
 from tfadam._schedules import ByBatches, StoredSchedule
 from tfadam._settings import Settings, beta_pair
 from tfadam._state import AdamState, Array
+from tfadam._support.messages import Caution
 from tfadam._variants import VARIANTS
 from tfadam.checkpoint import _optimizers
 from tfadam.checkpoint._formats import locate
-from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH
 from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._formats.tensorflow.object_graph import OBJECT_GRAPH
 from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory, Topic
 from tfadam.checkpoint._tensors import StoredTensor, Tensors
 

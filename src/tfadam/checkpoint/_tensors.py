@@ -12,7 +12,7 @@ import numpy.typing as npt
 from tfadam._state import Array, DType, Shape
 
 if TYPE_CHECKING:
-    from tfadam.checkpoint._formats.bundle import Record
+    from tfadam.checkpoint._formats.tensorflow.bundle import Record
 
 Chunk: TypeAlias = bytes | Array  # an array is a vector of bytes
 Stream: TypeAlias = Callable[[], Iterator[Chunk]]

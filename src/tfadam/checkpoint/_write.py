@@ -12,8 +12,8 @@ from tfadam import _state
 from tfadam._settings import as_tensorflow_reads
 from tfadam._state import AdamState
 from tfadam.checkpoint import _destination, _formats, _output, _tensors
-from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH, VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._formats.source import Draft, Naming
+from tfadam.checkpoint._formats.tensorflow.object_graph import OBJECT_GRAPH, VARIABLE_SUFFIX, ObjectGraph
 from tfadam.checkpoint._optimizers.inventory import AdamRecord
 from tfadam.checkpoint._read import Contents, StoredAdam, contents_of, is_from_a_file, record_of
 from tfadam.checkpoint._tensors import StoredTensor, Tensors

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from tfadam import _lazy
+from tfadam._support import lazy as _lazy
 from tfadam.jax._optimizer import adam, adamw
 from tfadam.jax._state import State
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tfadam import _clipping, _coefficients, _gradients, _rule
+from tfadam import _coefficients, _rule
 from tfadam._backends.jax import OPS
 from tfadam._clock import Clock
+from tfadam._gradients import clipping, gradient_checks
 from tfadam._rule import Coefficients, Decay, Number, Options, VariableState
 from tfadam._settings import Settings, as_tensorflow_reads
 from tfadam._state import DType
@@ -133,7 +134,7 @@ def _has_16_bit_leaves(tree: Tree) -> bool:
 
 def _clipped_gradients(leaves: list[_Leaf], settings: Settings, variables: Mapping[str, int]) -> list[jax.Array | None]:
     present = {position: _checked_gradient(leaf) for position, leaf in enumerate(leaves) if _is_updated(leaf)}
-    clipped = _clipping.clipped(
+    clipped = clipping.clipped(
         OPS,
         list(present.values()),
         settings,
@@ -152,9 +153,9 @@ def _is_updated(leaf: _Leaf) -> bool:
 
 def _checked_gradient(leaf: _Leaf) -> jax.Array:
     g = jnp.asarray(leaf.gradient)
-    _gradients.check_dense_shape(leaf.name, g.shape, leaf.m.shape)
+    gradient_checks.check_dense_shape(leaf.name, g.shape, leaf.m.shape)
     if jnp.result_type(g, leaf.m) != leaf.m.dtype:
-        raise _gradients.wrong_dtype(leaf.name, g.dtype, leaf.m.dtype, converter="astype")
+        raise gradient_checks.wrong_dtype(leaf.name, g.dtype, leaf.m.dtype, converter="astype")
     return _as_reals(g.astype(leaf.m.dtype))
 
 

@@ -10,7 +10,7 @@ if not hasattr(_keras, "ops"):
         "tfadam.tensorflow.AdamOptimizer to compile."
     )
 
-from tfadam import _lazy
+from tfadam._support import lazy as _lazy
 from tfadam.keras._optimizer import Adam, AdamW
 
 if _typing.TYPE_CHECKING:

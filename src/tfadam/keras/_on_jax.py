@@ -6,9 +6,9 @@ import jax
 import keras
 from jax.experimental.sparse import JAXSparse
 
-from tfadam import _gradients
 from tfadam._backends.jax import OPS
 from tfadam._clock import Clock
+from tfadam._gradients import gradient_checks
 from tfadam._settings import Settings
 from tfadam.keras import _traced
 from tfadam.keras._variables import Update, name_of
@@ -32,7 +32,7 @@ class Stepper:
 
     def checked(self, gradient: jax.Array, variable: keras.Variable) -> jax.Array:
         gradient = _dense(gradient)
-        _gradients.check_dense_shape(name_of(variable), gradient.shape, variable.shape)
+        gradient_checks.check_dense_shape(name_of(variable), gradient.shape, variable.shape)
         return gradient
 
     def update(self, updates: Sequence[Update], settings: Settings, clock: Clock, counts: bool = False) -> None:

@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfadam import _coefficients, _sparse
+from tfadam import _coefficients
 from tfadam._backends import tensorflow as backend
 from tfadam._clock import Clock
+from tfadam._gradients import sparse_order
 from tfadam._rule import Coefficients, Options
 from tfadam._settings import Settings
 from tfadam.keras import _traced
@@ -122,4 +123,4 @@ def _update_sparse(update: Update, settings: Settings, clock: Clock) -> None:
     table = backend.TensorFlowRows(
         update.variables, tf.IndexedSlices(totals, rows), scalars, may_fuse=not tf.distribute.has_strategy()
     )
-    _sparse.update_table(table, settings)
+    sparse_order.update_table(table, settings)

@@ -10,14 +10,15 @@ import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from torch import Tensor
 
-from tfadam import _clock, _gradients
+from tfadam import _clock
 from tfadam._backends.torch import arithmetic, step
 from tfadam._backends.torch.dispatch import GroupStep, Path
 from tfadam._backends.torch.planner import Planner
 from tfadam._clock import Clock
-from tfadam._interrupts import NativeCall
+from tfadam._gradients import gradient_checks
 from tfadam._rule import Number, VariableState
 from tfadam._settings import Settings
+from tfadam._support.interrupts import NativeCall
 from tfadam.keras import _traced
 from tfadam.keras._variables import Update, name_of
 
@@ -53,7 +54,7 @@ class Stepper:
         if not isinstance(gradient, Tensor) or gradient.device != weights.device:
             gradient = keras.ops.convert_to_tensor(gradient).to(weights.device)
         if gradient.shape != weights.shape:
-            _gradients.check_dense_shape(name_of(variable), gradient.shape, weights.shape)
+            gradient_checks.check_dense_shape(name_of(variable), gradient.shape, weights.shape)
         if gradient.dtype != weights.dtype:
             gradient = gradient.to(torch.promote_types(weights.dtype, torch.float32))
         return gradient

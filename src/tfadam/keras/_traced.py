@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 import keras
 
-from tfadam import _clipping, _coefficients, _rule
+from tfadam import _coefficients, _rule
 from tfadam._clock import Clock
+from tfadam._gradients import clipping
 from tfadam._rule import Number, Ops, VariableState
 from tfadam._settings import Settings
 from tfadam.keras._variables import Update, cast, dtype_of, widened
 
 
 def clipped(ops: Ops, gradients: Sequence[Number], settings: Settings) -> list[Number]:
-    return _clipping.clipped(
+    return clipping.clipped(
         ops,
         [widened(gradient) for gradient in gradients],
         settings,

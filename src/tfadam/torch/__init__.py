@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from tfadam import _lazy
+from tfadam._support import lazy as _lazy
 from tfadam.torch._hand_over import hand_over
 from tfadam.torch._optimizer import Adam, AdamW
 from tfadam.torch._scheduler import scheduler

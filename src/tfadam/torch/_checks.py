@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tfadam import _gradients
 from tfadam._backends.torch import compat, tensors
 from tfadam._backends.torch.dispatch import GroupStep
+from tfadam._gradients import gradient_checks
 from tfadam._rule import VariableState
 from tfadam.torch import _moments
 
@@ -15,17 +15,17 @@ from tfadam.torch import _moments
 def check_gradient(name: str, param: Tensor, gradient: Tensor) -> None:
     if param.layout != torch.strided or gradient.layout not in (torch.strided, torch.sparse_coo):
         remedy = "Only gradients may be sparse, as COO."
-        raise TypeError(_gradients.mismatch(name, "layout", gradient.layout, param.layout, remedy))
-    _gradients.check_dense_shape(name, gradient.shape, param.shape)
+        raise TypeError(gradient_checks.mismatch(name, "layout", gradient.layout, param.layout, remedy))
+    gradient_checks.check_dense_shape(name, gradient.shape, param.shape)
     if gradient.dtype not in (param.dtype, _moments.dtype_for(name, param)):
-        raise _gradients.wrong_dtype(name, gradient.dtype, param.dtype, converter="to")
+        raise gradient_checks.wrong_dtype(name, gradient.dtype, param.dtype, converter="to")
     if gradient.device != param.device:
-        raise ValueError(_gradients.mismatch(name, "device", gradient.device, param.device))
+        raise ValueError(gradient_checks.mismatch(name, "device", gradient.device, param.device))
     gradient_placements = getattr(gradient, "placements", None)
     param_placements = getattr(param, "placements", None)
     if gradient_placements != param_placements:
         remedy = "Redistribute the gradient first."
-        raise ValueError(_gradients.mismatch(name, "placements", gradient_placements, param_placements, remedy))
+        raise ValueError(gradient_checks.mismatch(name, "placements", gradient_placements, param_placements, remedy))
     if gradient.is_sparse:
         _check_sparse(name, param, gradient)
 
@@ -35,7 +35,7 @@ def _check_sparse(name: str, param: Tensor, gradient: Tensor) -> None:
         raise ValueError(f"the gradient of {name!r} is sparse, but has no sparse axis. Make it dense.")
     if gradient.is_cpu:  # elsewhere, looking would wait for the device
         for size, indices in zip(param.shape, compat.sparse_indices(gradient).numpy()):
-            _gradients.check_indices(name, indices, rows=size)
+            gradient_checks.check_indices(name, indices, rows=size)
 
 
 def check_memory(name: str, state: VariableState[Tensor], gradient: Tensor) -> None:

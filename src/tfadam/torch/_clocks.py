@@ -15,10 +15,10 @@ from torch import Tensor
 
 from tfadam import _state
 from tfadam._clock import Clock, as_power_of
-from tfadam._interrupts import NativeCall
 from tfadam._rule import Number
 from tfadam._settings import Settings
 from tfadam._state import AdamState
+from tfadam._support.interrupts import NativeCall
 from tfadam.torch._groups import Group, settings_of
 
 # The powers are seeded late, since OneCycleLR changes beta1 after the optimizer is made.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tfadam._backends.torch import compat
-from tfadam._interrupts import NativeCall
 from tfadam._rule import Number
+from tfadam._support.interrupts import NativeCall
 from tfadam.torch import _clocks, _groups
 from tfadam.torch._groups import Group
 from tfadam.torch._moments import ParameterState

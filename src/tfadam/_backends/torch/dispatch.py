@@ -10,14 +10,15 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from tfadam._backends.torch import arithmetic, compat, fused, operations, tensors, trial
+from tfadam._backends.torch import arithmetic, compat, tensors
+from tfadam._backends.torch.executors import fused, operations, trial
 from tfadam._clock import Clock
 from tfadam._cpu import memory
 from tfadam._cpu.dense import ContiguousBatch, StridedVariable
 from tfadam._cpu.sparse import SparseVariable
-from tfadam._interrupts import NativeCall
 from tfadam._rule import Number, VariableState
 from tfadam._settings import Settings
+from tfadam._support.interrupts import NativeCall
 
 
 class Path(enum.Enum):
@@ -288,7 +289,7 @@ def _triton_batch(variables: list[_LocalPart]) -> Work:
 def _triton_kernel() -> Callable[[list[VariableState[Tensor]], list[Tensor]], Work]:
     if importlib.util.find_spec("triton") is None:
         raise ImportError("fused=True on CUDA needs Triton. Install triton, or leave fused unset.")
-    from tfadam._backends.torch import triton_batch
+    from tfadam._backends.torch.executors import triton_batch
 
     return triton_batch.TritonBatch
 

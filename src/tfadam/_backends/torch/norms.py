@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tfadam import _clipping
 from tfadam._backends.torch import compat, tensors
 from tfadam._backends.torch.arithmetic import TENSOR_OPS
 from tfadam._backends.torch.dispatch import GroupStep
+from tfadam._gradients import clipping
 
 _clips_by_norm = operator.attrgetter("settings.clips_by_norm")
 
@@ -28,14 +28,14 @@ def scales(groups: Sequence[GroupStep]) -> list[Tensor | None]:
     sums = [_sums_of_squares(group) if group.settings.clips_by_norm and group.tasks else None for group in groups]
     if global_limit is None:
         return [
-            None if each is None else _clipping.scale_within(TENSOR_OPS, each, float(group.settings.clipnorm))
+            None if each is None else clipping.scale_within(TENSOR_OPS, each, float(group.settings.clipnorm))
             for group, each in zip(groups, sums)
         ]
     present = [each for each in sums if each is not None]
     if not present:
         return sums
     total = torch.cat(_on_one_device(present)).sum()
-    scale = _clipping.global_scale_within(TENSOR_OPS, total, float(global_limit))
+    scale = clipping.global_scale_within(TENSOR_OPS, total, float(global_limit))
     return [scale for _ in groups]
 
 
@@ -51,7 +51,7 @@ def _sums_of_squares(group: GroupStep) -> Tensor:
             by_member.update(zip(task.members, vector.unbind()))
         sums = torch.stack([by_member[member] for member in sorted(by_member)])
     _add_other_shards(sums, group.gradients)
-    return torch.stack(_clipping.joined(sums.unbind(), group.variables)) if group.variables else sums
+    return torch.stack(clipping.joined(sums.unbind(), group.variables)) if group.variables else sums
 
 
 def _add_other_shards(sums: Tensor, gradients: Sequence[Tensor]) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tfadam._backends.torch import tensors
-from tfadam._cuts import cuts
 from tfadam._rule import VariableState
+from tfadam._support.cuts import cuts
 
 
 class Piece(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tfadam import _interrupts
 from tfadam._backends.torch import compat, norms
 from tfadam._backends.torch.dispatch import GroupStep
-from tfadam._interrupts import NativeCall
+from tfadam._support import interrupts
+from tfadam._support.interrupts import NativeCall
 
 
 def take(steps: Sequence[GroupStep], advance_clocks: list[NativeCall]) -> None:
@@ -24,13 +24,13 @@ def take(steps: Sequence[GroupStep], advance_clocks: list[NativeCall]) -> None:
             break
         calls.append(call)
     else:
-        _interrupts.at_once(calls + advance_clocks)
+        interrupts.at_once(calls + advance_clocks)
         return
 
     def in_python() -> None:
         for task, step, scale in updates:
             task.apply(step.settings, step.clock, scale)
-        _interrupts.at_once(advance_clocks)
+        interrupts.at_once(advance_clocks)
 
     if all(task.is_for_the_cpu_kernel for task, _, _ in updates):
         run_whole(in_python)
@@ -48,4 +48,4 @@ def run_whole(work: Callable[[], object]) -> None:
         with torch.inference_mode(is_inference), torch.no_grad():
             work()
 
-    _interrupts.aside(in_those_modes)
+    interrupts.aside(in_those_modes)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfadam._graph import Node, inputs_first, padding_of
-from tfadam._messages import listed
 from tfadam._resume.forward_pass import Value
 from tfadam._resume.layers import Layer
 from tfadam._resume.proof import agreement, endings
@@ -13,6 +12,7 @@ from tfadam._resume.proof.proposals import Proposal
 from tfadam._resume.proof.sides import KeySet, is_within
 from tfadam._resume.proof.walk import Stage, Values, Walk
 from tfadam._state import Array
+from tfadam._support.messages import listed
 
 _MOST_SHOWN = 5
 _WITHOUT_INTEREST = ("item", "identity", "dropout", "cast", "shape", "input", "")

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tfadam._graph import inputs_first
-from tfadam._messages import listed
 from tfadam._resume.forward_pass import ForwardPass
 from tfadam._resume.layers import Kind, Layer
 from tfadam._resume.links import Evidence, Links
@@ -16,6 +15,7 @@ from tfadam._resume.proof.search import Choice
 from tfadam._resume.proof.sides import KeySet, StoredSide, is_within, union
 from tfadam._resume.proof.walk import Verdict
 from tfadam._resume.refusals import PASS_EXPECTED
+from tfadam._support.messages import listed
 
 
 class Proof(NamedTuple):

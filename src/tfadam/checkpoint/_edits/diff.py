@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._state import Array
-from tfadam._ulp import ulps
+from tfadam._support.ulp import ulps
 from tfadam.checkpoint._formats.source import Progress
 from tfadam.checkpoint._tensors import StoredTensor
 

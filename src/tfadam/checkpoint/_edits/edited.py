@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tfadam._messages import listed
+from tfadam._support.messages import listed
 from tfadam.checkpoint import _destination, _formats, _output
 from tfadam.checkpoint._formats import Format, safetensors
-from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
+from tfadam.checkpoint._formats.tensorflow.object_graph import OBJECT_GRAPH
 from tfadam.checkpoint._optimizers import metadata
 from tfadam.checkpoint._optimizers.inventory import Inventory
 from tfadam.checkpoint._read import Contents

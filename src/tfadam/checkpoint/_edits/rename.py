@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from tfadam._messages import listed
+from tfadam._support.messages import listed
 from tfadam.checkpoint._edits import edited
 from tfadam.checkpoint._edits.edited import Edited
-from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH, SLOT_MARK, VARIABLE_SUFFIX
 from tfadam.checkpoint._formats.source import Naming
+from tfadam.checkpoint._formats.tensorflow.object_graph import OBJECT_GRAPH, SLOT_MARK, VARIABLE_SUFFIX
 from tfadam.checkpoint._optimizers import slot_names
 from tfadam.checkpoint._optimizers.inventory import Inventory, SlotKeys
 from tfadam.checkpoint._read import Contents

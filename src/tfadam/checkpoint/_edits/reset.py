@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfadam._messages import listed
+from tfadam._support.messages import listed
 from tfadam.checkpoint import _tensors, _write
 from tfadam.checkpoint._edits import edited
 from tfadam.checkpoint._edits.edited import Edited

@@ -2,7 +2,7 @@
 
 from tfadam.checkpoint._edits import edited
 from tfadam.checkpoint._edits.edited import Edited
-from tfadam.checkpoint._formats import bundle
+from tfadam.checkpoint._formats.tensorflow import bundle
 from tfadam.checkpoint._optimizers.inventory import Topic
 from tfadam.checkpoint._read import Contents
 

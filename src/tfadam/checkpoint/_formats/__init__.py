@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tfadam.checkpoint._formats import bundle, hdf5, keras_files, safetensors, v1
+from tfadam.checkpoint._formats import safetensors
+from tfadam.checkpoint._formats.keras import hdf5, keras_files
 from tfadam.checkpoint._formats.source import Draft, Progress, Source
+from tfadam.checkpoint._formats.tensorflow import bundle, v1
 
 
 def _the_file(path: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tfadam._json import Object, as_object
+from tfadam._support.json_values import Object, as_object
 from tfadam.checkpoint._errors import damaged, damaged_if
 
 

@@ -5,11 +5,12 @@ import os
 import re
 from pathlib import Path, PureWindowsPath
 
-from tfadam._messages import listed
+from tfadam._support.messages import listed
 from tfadam.checkpoint import _formats
 from tfadam.checkpoint._errors import CheckpointError, damaged, is_lfs_pointer
-from tfadam.checkpoint._formats import bundle, keras_files, state_file, v1
+from tfadam.checkpoint._formats.keras import keras_files
 from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._formats.tensorflow import bundle, state_file, v1
 
 _PART = re.compile(r"(\.index|\.meta|(\.data)?-\d{5}-of-\d{5})$")
 _MAY_BE_A_CHECKPOINT = re.compile(r"(\.(index|h5|hdf5|keras|safetensors|weights\.json)|\.ckpt(-\d+)?)$", re.IGNORECASE)

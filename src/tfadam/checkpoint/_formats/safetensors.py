@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from tfadam import _json
 from tfadam._state import Shape
+from tfadam._support import json_values
 from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged, damaged_if
 from tfadam.checkpoint._formats import streams
@@ -66,7 +66,7 @@ def read(path: Path) -> Source:
     return Source(FORMAT, naming, path, [path], dict(sorted(tensors.items())), metadata=metadata)
 
 
-def _our_metadata(path: Path, entries: dict[str, str], described: dict[str, _HeaderEntry]) -> _json.Object:
+def _our_metadata(path: Path, entries: dict[str, str], described: dict[str, _HeaderEntry]) -> json_values.Object:
     text = entries.get(_OUR_ENTRY, "{}")
     metadata = parse_object(text, path)
     version = metadata.get("version")
@@ -103,7 +103,7 @@ def write(path: Path, draft: Draft, progress: Progress) -> None:
 def _header(draft: Draft, described: dict[str, _HeaderEntry], crcs: dict[str, int]) -> bytes:
     checksums = {key: f"{crc:08x}" for key, crc in crcs.items()}
     metadata = json.dumps({"version": VERSION, **(draft.metadata or {}), "crc32c": checksums})
-    header: _json.Object = {
+    header: json_values.Object = {
         "__metadata__": {_OUR_ENTRY: metadata, _CHECKSUM_ENTRY: _header_checksum(metadata, described)}
     }
     offset = 0

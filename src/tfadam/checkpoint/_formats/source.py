@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from tfadam import _json
+from tfadam._support import json_values
 from tfadam.checkpoint._errors import damaged
-from tfadam.checkpoint._formats.graph_def import GraphDef
-from tfadam.checkpoint._formats.keras_config import KerasLayer
-from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH, ObjectGraph
+from tfadam.checkpoint._formats.keras.keras_config import KerasLayer
+from tfadam.checkpoint._formats.tensorflow.graph_def import GraphDef
+from tfadam.checkpoint._formats.tensorflow.object_graph import OBJECT_GRAPH, ObjectGraph
 from tfadam.checkpoint._tensors import StoredTensor
 
 if TYPE_CHECKING:
-    from tfadam.checkpoint._formats import hdf5
+    from tfadam.checkpoint._formats.keras import hdf5
 
 Progress: TypeAlias = Callable[[int], object]  # it is told of each number of bytes written
 
@@ -38,11 +38,11 @@ class Source:
     files: list[Path]
     tensors: dict[str, StoredTensor]
     graph_file: Path | None = None  # a .meta or saved_model.pb beside a checkpoint
-    attributes: dict[str, _json.Object] = field(default_factory=dict)  # of each HDF5 group
+    attributes: dict[str, json_values.Object] = field(default_factory=dict)  # of each HDF5 group
     hdf5_files: Sequence["hdf5.File"] = ()
-    config: _json.Object = field(default_factory=dict)  # Keras's description of the model
-    metadata: _json.Object = field(default_factory=dict)  # our own, in a safetensors file
-    training: _json.Object = field(default_factory=dict)  # the arguments of Keras's `compile`
+    config: json_values.Object = field(default_factory=dict)  # Keras's description of the model
+    metadata: json_values.Object = field(default_factory=dict)  # our own, in a safetensors file
+    training: json_values.Object = field(default_factory=dict)  # the arguments of Keras's `compile`
     keras_version: str = ""
     keras_nodes: dict[int, KerasLayer] = field(default_factory=dict)  # the layers among an object graph's nodes
 
@@ -100,7 +100,7 @@ class Draft(NamedTuple):
 
     tensors: Mapping[str, StoredTensor]
     source: Source | None = None  # for formats that are written as an edited copy
-    metadata: _json.Object | None = None
+    metadata: json_values.Object | None = None
     dropped_groups: Collection[str] = ()
     drops_compile_config: bool = False
     graph_file: Path | None = None  # a .meta to copy beside a bundle

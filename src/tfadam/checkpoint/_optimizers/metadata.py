@@ -6,7 +6,8 @@
 import dataclasses
 from typing import Any, TypedDict, cast
 
-from tfadam import _json, _schedules
+from tfadam import _schedules
+from tfadam._support import json_values
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import name_based
 from tfadam.checkpoint._optimizers.inventory import (
@@ -54,9 +55,9 @@ class _File(TypedDict, total=False):
     other_optimizers: list[str]
     trained_otherwise: dict[str, str]
     is_incomplete: bool
-    penalties: list[_json.Object]
-    constraints: list[_json.Object]
-    partitioned: dict[str, _json.Object]
+    penalties: list[json_values.Object]
+    constraints: list[json_values.Object]
+    partitioned: dict[str, json_values.Object]
 
 
 _STORED_TOPICS = {
@@ -80,7 +81,7 @@ _STORED_TOPICS = {
 }
 
 
-def of(inventory: Inventory) -> _json.Object:
+def of(inventory: Inventory) -> json_values.Object:
     """Returns what to store. The writer adds the version and the checksums."""
     stored = _File(
         optimizers=list(map(_stored_optimizer, inventory.optimizers)),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tfadam._messages import listed
+from tfadam._support.messages import listed
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes, slot_names
 from tfadam.checkpoint._optimizers.classes import Rule

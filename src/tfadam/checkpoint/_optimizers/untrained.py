@@ -2,7 +2,7 @@
 
 import re
 
-from tfadam.checkpoint._formats.object_graph import VARIABLE_SUFFIX
+from tfadam.checkpoint._formats.tensorflow.object_graph import VARIABLE_SUFFIX
 from tfadam.checkpoint._tensors import StoredTensor
 
 GLOBAL_STEP = "global_step"

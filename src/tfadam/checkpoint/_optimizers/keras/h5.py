@@ -5,7 +5,7 @@ import posixpath
 import re
 from typing import NamedTuple
 
-from tfadam import _json
+from tfadam._support import json_values
 from tfadam.checkpoint._errors import damaged
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import untrained
@@ -55,7 +55,7 @@ def _listed(source: Source, group: str, attribute: str) -> list[str]:
     """Returns a list of names from a group's attributes. A long list is split over `name0`, `name1`, ..."""
     attributes = source.attributes.get(group, {})
     parts = (attribute, *(f"{attribute}{number}" for number in range(len(attributes))))
-    return [str(name) for part in parts for name in _json.as_list(attributes.get(part))]
+    return [str(name) for part in parts for name in json_values.as_list(attributes.get(part))]
 
 
 def find(source: Source, hints: Hints) -> Inventory:

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from tfadam.checkpoint._formats.keras_config import KerasLayer, LayerName
+from tfadam.checkpoint._formats.keras.keras_config import KerasLayer, LayerName
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import untrained
 from tfadam.checkpoint._optimizers.keras.weight_order import Chain, LayerWeights

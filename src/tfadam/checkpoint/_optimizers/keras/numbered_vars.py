@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tfadam import _json
+from tfadam._support import json_values
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
 from tfadam.checkpoint._optimizers.classes import Rule
@@ -57,7 +57,7 @@ def _is_optimizer(source: Source, group: str, keys: list[str]) -> bool:
 
 
 def _name(source: Source, group: str) -> str:
-    return _json.as_text(source.attributes.get(f"{group}/vars", {}).get("name"))
+    return json_values.as_text(source.attributes.get(f"{group}/vars", {}).get("name"))
 
 
 def _optimizer(

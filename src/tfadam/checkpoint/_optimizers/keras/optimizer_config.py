@@ -4,10 +4,11 @@ import dataclasses
 import re
 from typing import NamedTuple
 
-from tfadam import _json, _schedules
-from tfadam._messages import listed
+from tfadam import _schedules
 from tfadam._schedules import StoredSchedule
 from tfadam._settings import CLIP_LIMITS
+from tfadam._support import json_values
+from tfadam._support.messages import listed
 from tfadam._variants import VARIANTS
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers import classes
@@ -44,7 +45,7 @@ class Compiled(NamedTuple):
     """The optimizer that a model was compiled with, from inside any wrappers."""
 
     class_name: str = ""
-    config: _json.Object = {}  # noqa: RUF012  (it is never changed)
+    config: json_values.Object = {}  # noqa: RUF012  (it is never changed)
     wrappers: tuple[str, ...] = ()
     is_custom: bool = False  # Keras cannot build it again without someone's code
     loss_scale_options: tuple[tuple[str, float], ...] = ()
@@ -57,9 +58,9 @@ class Compiled(NamedTuple):
     def of(cls, serialized: object) -> "Compiled":
         if isinstance(serialized, str):
             return cls(class_name=serialized)
-        outer = _json.as_object(serialized)
-        class_name = _json.as_text(outer.get("class_name"))
-        config = _json.as_object(outer.get("config"))
+        outer = json_values.as_object(serialized)
+        class_name = json_values.as_text(outer.get("class_name"))
+        config = json_values.as_object(outer.get("config"))
         rate = config.get("learning_rate")
         has_custom_rate = isinstance(rate, dict) and (_keras_schedule(rate) is None or _is_from_transformers(rate))
         is_custom = bool(class_name) and (not classes.is_keras_own(class_name) or not _is_from_keras(outer))
@@ -96,12 +97,12 @@ class Compiled(NamedTuple):
         return steps if isinstance(steps, int) and steps > 1 else 1
 
 
-def _is_from_keras(serialized: _json.Object) -> bool:
-    return "module" not in serialized or _json.as_text(serialized["module"]).startswith(("keras", "tf_keras"))
+def _is_from_keras(serialized: json_values.Object) -> bool:
+    return "module" not in serialized or json_values.as_text(serialized["module"]).startswith(("keras", "tf_keras"))
 
 
 def _is_from_transformers(serialized: object) -> bool:
-    return _json.as_text(_json.as_object(serialized).get("module")).startswith("transformers.")
+    return json_values.as_text(json_values.as_object(serialized).get("module")).startswith("transformers.")
 
 
 def _is_number(value: object) -> bool:
@@ -129,7 +130,7 @@ def new_record(name: str, compiled: Compiled, default_variant: str, keras_versio
     return adam
 
 
-def compiled_settings(source: Source) -> _json.Object:
+def compiled_settings(source: Source) -> json_values.Object:
     """Returns the settings of the Adam that a model was compiled with, also if the file has none of its state."""
     compiled = Compiled.of_model(source)
     return new_record("", compiled, "keras").settings if compiled.rule is Rule.ADAM else {}
@@ -156,7 +157,7 @@ def _add_rate(adam: AdamRecord, compiled: Compiled, keras_version: str) -> None:
         return
     rate = _number_or_schedule(stored)
     if rate is None:
-        name = _json.as_object(stored).get("class_name")
+        name = json_values.as_object(stored).get("class_name")
         adam.lacks(Topic.RATE, f"The learning rate came from the custom schedule {name!r}, whose code is not stored.")
         return
     decay = config.get("decay")
@@ -168,18 +169,18 @@ def _add_rate(adam: AdamRecord, compiled: Compiled, keras_version: str) -> None:
 
 
 def _number_or_schedule(stored: object) -> float | StoredSchedule | None:
-    stored = _json.plain_value(stored)
-    return float(stored) if isinstance(stored, (int, float)) else _keras_schedule(_json.as_object(stored))
+    stored = json_values.plain_value(stored)
+    return float(stored) if isinstance(stored, (int, float)) else _keras_schedule(json_values.as_object(stored))
 
 
-def _keras_schedule(serialized: _json.Object) -> StoredSchedule | None:
+def _keras_schedule(serialized: json_values.Object) -> StoredSchedule | None:
     """Returns the schedule, or None unless it is one of Keras's own with plain numbers for arguments."""
-    class_name = _json.as_text(serialized.get("class_name"))
-    config = _json.as_object(serialized.get("config"))
+    class_name = json_values.as_text(serialized.get("class_name"))
+    config = json_values.as_object(serialized.get("config"))
     if class_name == "StoredSchedule" or class_name == "tfadam>StoredSchedule":
         return _schedules.from_data(config) if "schedule" in config else None
     if class_name == "WarmUp" and _is_from_transformers(serialized):  # other libraries' count differently
-        later = _keras_schedule(_json.as_object(config.get("decay_schedule_fn")))
+        later = _keras_schedule(json_values.as_object(config.get("decay_schedule_fn")))
         numbers = {name: config.get(name) for name in ("initial_learning_rate", "warmup_steps", "power")}
         given = {name: value for name, value in numbers.items() if isinstance(value, (int, float))}
         return _schedules.WarmUp(decay_schedule_fn=later, **given) if later and given == numbers else None
@@ -187,7 +188,7 @@ def _keras_schedule(serialized: _json.Object) -> StoredSchedule | None:
     if kind is None or not _is_from_keras(serialized):
         return None
     arguments = {
-        name: _json.plain_value(value) for name, value in config.items() if name != "name" and value is not None
+        name: json_values.plain_value(value) for name, value in config.items() if name != "name" and value is not None
     }
     fields = dataclasses.fields(kind)
     required = {field.name for field in fields if field.default is dataclasses.MISSING}
@@ -236,7 +237,7 @@ def _add_decay(adam: AdamRecord, compiled: Compiled) -> set[str]:
     return {"weight_decay", "exclude_from_weight_decay"}
 
 
-def _add_decay_of_transformers(adam: AdamRecord, config: _json.Object) -> None:
+def _add_decay_of_transformers(adam: AdamRecord, config: json_values.Object) -> None:
     """Adds the settings of AdamWeightDecay.
 
     AdamWeightDecay is a legacy class, but its decay is that of Keras's AdamW: first, and scaled by the rate.
@@ -256,7 +257,10 @@ def _add_decay_of_transformers(adam: AdamRecord, config: _json.Object) -> None:
 
 def add_decay_exclusions(adam: AdamRecord, compiled: Compiled, names: dict[str, str]) -> None:
     """Adds the variables that TensorFlow Addons' stored patterns exclude. `names` has each key's name in TensorFlow."""
-    patterns = [_json.as_text(pattern) for pattern in _json.as_list(compiled.config.get("exclude_from_weight_decay"))]
+    patterns = [
+        json_values.as_text(pattern)
+        for pattern in json_values.as_list(compiled.config.get("exclude_from_weight_decay"))
+    ]
     if not patterns or "weight_decay" not in adam.settings:
         return
     if all(re.fullmatch(r"[\w/]+", pattern) for pattern in patterns) and all(key in names for key in adam.slots):

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from tfadam import _json
+from tfadam._support import json_values
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._optimizers.inventory import Constraint, Inventory, Penalty
 
@@ -39,15 +39,15 @@ def find(source: Source) -> Inventory:
     )
 
 
-def _arguments(config: _json.Object) -> Iterator[tuple[str, str, object]]:
+def _arguments(config: json_values.Object) -> Iterator[tuple[str, str, object]]:
     """Yields the role, the kind and the value of each such argument, also of the layers and cells that it wraps."""
     for argument, value in config.items():
         if match := re.fullmatch(r"(?:(.+)_)?(regularizer|constraint)", argument):
             if value:
                 yield _ROLE_OF_ARGUMENT.get(match[1], match[1] or "weights"), match[2], value
         elif argument != "layers":
-            for wrapped in _json.as_list(value) or [value]:
-                yield from _arguments(_json.as_object(_json.as_object(wrapped).get("config")))
+            for wrapped in json_values.as_list(value) or [value]:
+                yield from _arguments(json_values.as_object(json_values.as_object(wrapped).get("config")))
 
 
 def penalty_of(layer: tuple[str, ...], role: str, serialized: object) -> Penalty:
@@ -67,13 +67,13 @@ def as_call(serialized: object) -> str:
     return f"{class_name}({', '.join(f'{name}={value!r}' for name, value in sorted(values.items()))})"
 
 
-def _class_and_config(serialized: object) -> tuple[str, _json.Object]:
-    outer = _json.as_object(serialized)
+def _class_and_config(serialized: object) -> tuple[str, json_values.Object]:
+    outer = json_values.as_object(serialized)
     if "class_name" not in outer:  # a function's name; or Keras 1, which has the arguments beside the name
         return str(outer.get("name", serialized)), {key: value for key, value in outer.items() if key != "name"}
     if outer["class_name"] == "function":
         return str(outer.get("config")), {}
-    return _json.as_text(outer["class_name"]), _json.as_object(outer.get("config"))
+    return json_values.as_text(outer["class_name"]), json_values.as_object(outer.get("config"))
 
 
 def _as_typed(number: float) -> float:

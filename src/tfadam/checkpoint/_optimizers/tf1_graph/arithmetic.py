@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tfadam._state import Array
-from tfadam.checkpoint._formats.graph_def import GraphDef, NodeDef, Output
+from tfadam.checkpoint._formats.tensorflow.graph_def import GraphDef, NodeDef, Output
 
 _DEEPEST = 60
 

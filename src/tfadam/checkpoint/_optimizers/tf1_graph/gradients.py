@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfadam._state import Array
-from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
+from tfadam.checkpoint._formats.tensorflow.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
 from tfadam.checkpoint._optimizers.inventory import Penalty
 from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import Evaluator, UnknownError
 from tfadam.checkpoint._optimizers.tf1_graph.updates import AdamUpdate

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfadam._state import Array
-from tfadam.checkpoint._formats.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
 from tfadam.checkpoint._formats.source import Source
+from tfadam.checkpoint._formats.tensorflow.graph_def import VARIABLE_OPS, GraphDef, NodeDef, Output
 from tfadam.checkpoint._optimizers.inventory import AdamRecord, Constraint, Inventory, Penalty, Topic
 from tfadam.checkpoint._optimizers.tf1_graph import updates
 from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import constant_number

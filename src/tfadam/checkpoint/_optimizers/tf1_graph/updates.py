@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from tfadam.checkpoint._formats.graph_def import GraphDef, NodeDef, Output
+from tfadam.checkpoint._formats.tensorflow.graph_def import GraphDef, NodeDef, Output
 
 # A pattern is an op and a pattern for each of its first inputs. A name stands for any tensor, and captures it.
 _Pattern: TypeAlias = "str | tuple[_Pattern, ...]"

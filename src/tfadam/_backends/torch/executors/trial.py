@@ -10,7 +10,7 @@ from typing import Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from tfadam._backends.torch import operations
+from tfadam._backends.torch.executors import operations
 from tfadam._clock import Clock
 from tfadam._rule import Number, VariableState
 from tfadam._settings import Settings

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tfadam import _json
+from tfadam._support import json_values
 
 LayerName: TypeAlias = tuple[str, ...]  # a layer's name, after those of the models around it
 
@@ -16,24 +16,24 @@ class KerasLayer:
     class_name: str
     name: str
     module: str  # "keras" where an early version does not say; empty if it is the user's own
-    config: _json.Object  # the arguments of its class
+    config: json_values.Object  # the arguments of its class
     calls: list[object] = field(default_factory=list)  # Keras's "inbound nodes", as each version spells them
     input_shape: object = None  # that it was built with
     layers: tuple["KerasLayer", ...] = ()
 
     @classmethod
-    def parse(cls, serialized: _json.Object) -> "KerasLayer":
+    def parse(cls, serialized: json_values.Object) -> "KerasLayer":
         given = serialized.get("config")
-        config = _json.as_object(given)
+        config = json_values.as_object(given)
         # Early Sequential models are a bare list. A layer of the user's own may keep anything under `layers`.
-        listed = given if isinstance(given, list) else _json.as_list(config.get("layers"))
+        listed = given if isinstance(given, list) else json_values.as_list(config.get("layers"))
         return cls(
-            class_name=_json.as_text(serialized.get("class_name")),
-            name=_json.as_text(serialized.get("name") or config.get("name")),
-            module=_json.as_text(serialized.get("module", "keras")),
+            class_name=json_values.as_text(serialized.get("class_name")),
+            name=json_values.as_text(serialized.get("name") or config.get("name")),
+            module=json_values.as_text(serialized.get("module", "keras")),
             config=config,
-            calls=_json.as_list(serialized.get("inbound_nodes")),
-            input_shape=_json.as_object(serialized.get("build_config")).get("input_shape"),
+            calls=json_values.as_list(serialized.get("inbound_nodes")),
+            input_shape=json_values.as_object(serialized.get("build_config")).get("input_shape"),
             layers=tuple(cls.parse(each) for each in listed if isinstance(each, dict) and "class_name" in each),
         )
 
@@ -51,9 +51,9 @@ class KerasLayer:
         return self.config.get("trainable") is False
 
     @property
-    def innermost_config(self) -> _json.Object:
+    def innermost_config(self) -> json_values.Object:
         """Its arguments, with those of the layer that a Bidirectional, a TimeDistributed or an RNN wraps."""
-        wrapped = _json.as_object(self.config.get("layer") or self.config.get("cell"))
+        wrapped = json_values.as_object(self.config.get("layer") or self.config.get("cell"))
         return self.config | KerasLayer.parse(wrapped).innermost_config if wrapped else self.config
 
     def walk(self, around: LayerName = ()) -> Iterator[tuple[LayerName, "KerasLayer"]]:

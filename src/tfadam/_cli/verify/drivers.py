@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from tfadam._cli.verify.problems import Outcome, Problem
 from tfadam._numpy import Adam, IndexedSlices
 from tfadam._state import AdamState, Array, Shape
-from tfadam._verify.problems import Outcome, Problem
 
 if TYPE_CHECKING:
     import jax

@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from tfadam import _json
+from tfadam._support import json_values
 from tfadam.checkpoint._errors import CheckpointError, check_expansion, damaged, damaged_if
-from tfadam.checkpoint._formats import hdf5
 from tfadam.checkpoint._formats.json_text import parse_object
+from tfadam.checkpoint._formats.keras import hdf5
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
 from tfadam.checkpoint._tensors import CHUNK_BYTES
 
@@ -55,7 +55,7 @@ def read_hdf5(path: Path) -> Source:
         source.config = parse_object(root.get("model_config", "{}"), path)
         source.training = parse_object(root.get("training_config", "{}"), path)
         _name_the_nameless(source)
-        source.keras_version = _json.as_text(root.get("keras_version"))
+        source.keras_version = json_values.as_text(root.get("keras_version"))
         return source
     if _is_lone_shard(source):
         raise CheckpointError(
@@ -86,9 +86,9 @@ def _name_the_nameless(source: Source) -> None:
 
     A layer of the user's own that was given `name=None` keeps that in a Sequential's configuration.
     """
-    listed = _json.as_list(_json.as_object(source.config.get("config")).get("layers"))
-    layers = [each for each in map(_json.as_object, listed) if each.get("class_name") != "InputLayer"]
-    names = _json.as_list(source.attributes.get("model_weights", {}).get("layer_names"))
+    listed = json_values.as_list(json_values.as_object(source.config.get("config")).get("layers"))
+    layers = [each for each in map(json_values.as_object, listed) if each.get("class_name") != "InputLayer"]
+    names = json_values.as_list(source.attributes.get("model_weights", {}).get("layer_names"))
     if source.config.get("class_name") == "Sequential" and len(names) == len(layers):
         for layer, name in zip(layers, names):
             if isinstance(config := layer.get("config"), dict) and not config.get("name"):
@@ -122,8 +122,8 @@ def read_sharded(shard_map: Path) -> Source:
 
 
 def _shard_names(shard_map: bytes, path: Path) -> list[str]:
-    weight_map = _json.as_object(parse_object(shard_map, path).get("weight_map"))
-    names = [name for value in weight_map.values() for name in (_json.as_list(value) or [value])]
+    weight_map = json_values.as_object(parse_object(shard_map, path).get("weight_map"))
+    names = [name for value in weight_map.values() for name in (json_values.as_list(value) or [value])]
     if not names or not all(isinstance(name, str) and name and PurePath(name).name == name for name in names):
         raise damaged(path, "it does not name shards in its own folder")
     return sorted(set(names))
@@ -141,12 +141,12 @@ def read_zip(path: Path) -> Source:
 
 
 def _add_version(source: Source, metadata: bytes) -> None:
-    source.keras_version = _json.as_text(parse_object(metadata, source.path).get("keras_version"))
+    source.keras_version = json_values.as_text(parse_object(metadata, source.path).get("keras_version"))
 
 
-def _add_config(source: Source, config: _json.Object) -> None:
+def _add_config(source: Source, config: json_values.Object) -> None:
     source.config = config
-    source.training = _json.as_object(config.get("compile_config"))
+    source.training = json_values.as_object(config.get("compile_config"))
 
 
 def _top_folder(archive: zipfile.ZipFile, path: Path) -> str:

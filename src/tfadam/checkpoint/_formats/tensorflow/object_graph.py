@@ -8,7 +8,7 @@ import numpy as np
 
 from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import damaged
-from tfadam.checkpoint._formats import protos
+from tfadam.checkpoint._formats.tensorflow import protos
 from tfadam.checkpoint._tensors import StoredTensor
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # the key under which it is stored

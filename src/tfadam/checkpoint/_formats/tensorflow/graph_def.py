@@ -13,8 +13,8 @@ import numpy as np
 
 from tfadam._state import Array
 from tfadam.checkpoint._errors import CheckpointError, damaged
-from tfadam.checkpoint._formats import protos
-from tfadam.checkpoint._formats.protos import Message
+from tfadam.checkpoint._formats.tensorflow import protos
+from tfadam.checkpoint._formats.tensorflow.protos import Message
 
 VARIABLE_OPS = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"})

@@ -3,9 +3,9 @@
 import argparse
 
 from tfadam._cli.output import Commands, print_table, progress
-from tfadam._ulp import ROUNDING
-from tfadam._verify import machine
-from tfadam._verify.problems import recorded_names, recording
+from tfadam._cli.verify import machine
+from tfadam._cli.verify.problems import recorded_names, recording
+from tfadam._support.ulp import ROUNDING
 
 
 def register(commands: Commands) -> None:

@@ -15,11 +15,13 @@ import numpy as np
 from tfadam._state import Array
 from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged
-from tfadam.checkpoint._formats import keras_metadata, protos, slices, sorted_table, streams
-from tfadam.checkpoint._formats.object_graph import OBJECT_GRAPH
-from tfadam.checkpoint._formats.protos import Message
+from tfadam.checkpoint._formats import streams
+from tfadam.checkpoint._formats.keras import keras_metadata
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
 from tfadam.checkpoint._formats.streams import Appender, crc32c
+from tfadam.checkpoint._formats.tensorflow import protos, slices, sorted_table
+from tfadam.checkpoint._formats.tensorflow.object_graph import OBJECT_GRAPH
+from tfadam.checkpoint._formats.tensorflow.protos import Message
 from tfadam.checkpoint._tensors import StoredTensor, Stream
 
 NAME_BASED = "name-based bundle"

@@ -9,9 +9,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tfadam._backends.torch import arithmetic, operations, trial, triton_kernel
+from tfadam._backends.torch import arithmetic
+from tfadam._backends.torch.executors import operations, trial, triton_kernel
+from tfadam._backends.torch.executors.triton_kernel import BLOCK_SIZE, Specialisation
 from tfadam._backends.torch.tensors import address
-from tfadam._backends.torch.triton_kernel import BLOCK_SIZE, Specialisation
 from tfadam._clock import Clock
 from tfadam._rule import Coefficients, Number, Options, VariableState
 from tfadam._settings import Settings

@@ -1,8 +1,12 @@
 """Distances in ULP, units in the last place: 1 ULP is the gap between two neighbouring floats."""
 
-import numpy as np
+from typing import Any, TypeAlias
 
-from tfadam._state import Array
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
 
 ROUNDING = 8  # what "agrees to rounding" allows, in ULP of an array's largest element
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tfadam.checkpoint import _formats
 from tfadam.checkpoint._errors import CheckpointError
-from tfadam.checkpoint._formats import protos
-from tfadam.checkpoint._formats.protos import Message
+from tfadam.checkpoint._formats.tensorflow import protos
+from tfadam.checkpoint._formats.tensorflow.protos import Message
 
 NAME = "checkpoint"
 _LARGEST = 16 << 20  # bytes

@@ -10,9 +10,9 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tfadam import _json
-from tfadam._cuts import cuts
 from tfadam._state import Array
+from tfadam._support import json_values
+from tfadam._support.cuts import cuts
 from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, damaged, damaged_if
 from tfadam.checkpoint._formats.source import Draft, Progress
@@ -48,7 +48,7 @@ class File:
 
 class Listing(NamedTuple):
     tensors: dict[str, StoredTensor]
-    attributes: dict[str, _json.Object]  # of each group; the root is ""
+    attributes: dict[str, json_values.Object]  # of each group; the root is ""
 
 
 def listing(file: File) -> Listing:
@@ -80,7 +80,7 @@ def listing(file: File) -> Listing:
     return found
 
 
-def _attributes(group: "h5py.Group") -> _json.Object:
+def _attributes(group: "h5py.Group") -> json_values.Object:
     for name in group.attrs:
         _check_type(name, group.attrs.get_id(name).get_type())
     return {name: _plain(value) for name, value in group.attrs.items()}

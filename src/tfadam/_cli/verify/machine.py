@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfadam._cli.verify import drivers
+from tfadam._cli.verify.problems import Outcome, Problem, Recording
 from tfadam._settings import Settings
-from tfadam._ulp import ROUNDING, scaled_ulps, ulps
+from tfadam._support.ulp import ROUNDING, scaled_ulps, ulps
 from tfadam._variants import BiasCorrection
-from tfadam._verify import drivers
-from tfadam._verify.problems import Outcome, Problem, Recording
 
 _FLUSHES_AS_TENSORFLOW = platform.machine().lower() in ("x86_64", "amd64", "aarch64", "arm64")
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")

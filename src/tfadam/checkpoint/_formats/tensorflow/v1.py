@@ -11,10 +11,10 @@ from pathlib import Path
 from tfadam._state import Array, Shape
 from tfadam.checkpoint import _tensors
 from tfadam.checkpoint._errors import CheckpointError, check_expansion, damaged
-from tfadam.checkpoint._formats import protos, slices, sorted_table
-from tfadam.checkpoint._formats.protos import Message
-from tfadam.checkpoint._formats.sorted_table import SortedTable
 from tfadam.checkpoint._formats.source import Draft, Naming, Progress, Source
+from tfadam.checkpoint._formats.tensorflow import protos, slices, sorted_table
+from tfadam.checkpoint._formats.tensorflow.protos import Message
+from tfadam.checkpoint._formats.tensorflow.sorted_table import SortedTable
 from tfadam.checkpoint._tensors import StoredTensor
 
 FORMAT = "V1 checkpoint"

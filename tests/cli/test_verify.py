@@ -5,8 +5,8 @@ import torch
 import tfadam
 from tfadam import _rule
 from tfadam._cli import main
+from tfadam._cli.verify import machine
 from tfadam._variants import VARIANTS
-from tfadam._verify import machine
 
 
 def test_every_installed_front_end_keeps_its_promises(capsys):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from tfadam._cli.verify.problems import Recording, recorded_names, recording
 from tfadam._state import Array
-from tfadam._ulp import ROUNDING, scaled_ulps, ulps
+from tfadam._support.ulp import ROUNDING, scaled_ulps, ulps
 from tfadam._variants import VARIANTS
-from tfadam._verify.problems import Recording, recorded_names, recording
 
 # From the weights, a gradient, the caller's own state and the learning rate to new weights and state.
 _Step: TypeAlias = Callable[[Array, Array, Any, float], tuple[npt.ArrayLike, Any]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfadam._state import Array, Shape
 from tfadam.checkpoint._errors import damaged
-from tfadam.checkpoint._formats.protos import Message
+from tfadam.checkpoint._formats.tensorflow.protos import Message
 from tfadam.checkpoint._tensors import Chunk, StoredTensor, as_bytes, numpy_dtype
 
 _ESCAPES = {0x00: b"\x00\xff", 0xFF: b"\xff\x00"}

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tfadam._backends.torch import arithmetic, compat, operations, pieces
+from tfadam._backends.torch import arithmetic, compat, pieces
+from tfadam._backends.torch.executors import operations
 from tfadam._clock import Clock
 from tfadam._rule import Coefficients, Decay, Number, Options, VariableState
 from tfadam._settings import Settings

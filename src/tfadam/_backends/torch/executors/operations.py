@@ -6,13 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tfadam import _rule, _sparse
+from tfadam import _rule
 from tfadam._backends.torch import arithmetic, compat, pieces
 from tfadam._backends.torch.arithmetic import LIST_OPS, TensorList
 from tfadam._clock import Clock
-from tfadam._cuts import cuts
+from tfadam._gradients import sparse_order
 from tfadam._rule import Coefficients, Number, Options, VariableState
 from tfadam._settings import Settings
+from tfadam._support.cuts import cuts
 
 _BATCH_BYTES = 16 << 20  # the rule holds about ten temporaries of this size at once
 
@@ -74,7 +75,7 @@ class SparseSlices(NamedTuple):
         with arithmetic.flushing_subnormals(moment.device):
             (slices,) = clipped(settings.options(), scalars, [pieces.Piece(0, self.state, self.values)], scale).members
             table = _TensorRows(self.state, tuple(self.indices), self._row_totals(slices), scalars)
-            _sparse.update_table(table, settings)
+            sparse_order.update_table(table, settings)
 
     def _row_totals(self, slices: Tensor) -> Tensor:
         """Returns, for each slice, the sum of all in its row.

@@ -1,0 +1,1 @@
+"""Checking, clipping and ordering gradients, for every front end."""

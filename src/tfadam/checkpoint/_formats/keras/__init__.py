@@ -1,0 +1,1 @@
+"""Keras's files, and the configurations in them."""

@@ -1,0 +1,1 @@
+"""TensorFlow's own checkpoints, and the graphs beside them."""
