@@ -1,8 +1,11 @@
-"""What checking a port costs: the time of `match`, and the memory that it allocates in NumPy.
+"""What checking a port costs: `load_weights` checks inference, and `match` training too. They take turns.
+
+The memory is what `match` allocates in NumPy.
 
 Usage: python benchmarks/proof.py
 """
 
+import functools
 import statistics
 import tempfile
 import time
@@ -73,25 +76,49 @@ def stack(depth):
     return source, nn.Sequential(*(block_in_torch() for _ in range(depth))), torch.zeros(1, 32, 32, 32)
 
 
+def text():
+    layers = keras.layers
+    memory = layers.Bidirectional(layers.LSTM(128))
+    body = layers.Embedding(20_000, 128), layers.SpatialDropout1D(0.2), memory, layers.Dropout(0.5), layers.Dense(1)
+    return keras.Sequential([keras.Input((200,), dtype="int32"), *body]), Text(), torch.ones(1, 200, dtype=torch.long)
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(20_000, 128), nn.Linear(256, 1)
+        self.memory = nn.LSTM(128, 128, batch_first=True, bidirectional=True)
+
+    def forward(self, ids):
+        _, (last, _) = self.memory(nn.functional.dropout1d(self.table(ids).mT, 0.2, self.training).mT)
+        return self.head(nn.functional.dropout(torch.cat([*last], 1), 0.5, self.training))
+
+
+def seconds_of(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def measure(name, source, port, example):
     with tempfile.TemporaryDirectory() as folder:
         source.save(path := Path(folder, "model.keras"))
-        seconds = []
-        for _ in range(REPEATS):
-            start = time.perf_counter()
-            table = tfadam.torch.match(port, path, example=example, lr=0.1)
-            seconds.append(time.perf_counter() - start)
-        assert not table.open_points, table.open_points
-        assert {row.evidence for row in table} == {"outputs agree"}
+        all_checks = functools.partial(tfadam.torch.match, port, path, example=example, lr=0.1)
+        inference = functools.partial(tfadam.torch.load_weights, port, path, example=example)
+        turns = [(seconds_of(inference), seconds_of(all_checks)) for _ in range(REPEATS)]
         tracemalloc.start()
-        tfadam.torch.match(port, path, example=example, lr=0.1)
+        table = all_checks()
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    print(f"| {name} | {statistics.median(seconds):.1f} s | {peak / 1e6:.0f} MB |", flush=True)
+    assert not table.open_points, table.open_points
+    assert {row.evidence for row in table if row.source} == {"outputs agree"}
+    alone, together = map(statistics.median, zip(*turns))
+    print(f"| {name} | {alone:.1f} s | {together:.1f} s | {together / alone:.2f} | {peak / 1e6:.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Model | Time | Memory |\n|---|--:|--:|")
+    print("| Model | Inference alone | All checks | Ratio | Memory |\n|---|--:|--:|--:|--:|")
     measure("MobileNetV2 at 224 pixels", *mobilenet())
+    measure("A bidirectional LSTM on 200 words", *text())
     for depth in 20, 60, 200:
         measure(f"{depth} convolutions with batch norms", *stack(depth))

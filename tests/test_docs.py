@@ -50,7 +50,11 @@ def test_the_commands_run(page, in_a_clone):
 
 EXAMPLES = [
     *("Adam", "verify", "checkpoint.read", "checkpoint.write", "torch.Adam", "torch.save", "jax.adam", "keras.Adam"),
-    *(f"{front_end}.{function}" for front_end in ("torch", "jax", "keras") for function in ("resume", "match")),
+    *(
+        f"{front_end}.{function}"
+        for front_end in ("torch", "jax", "keras")
+        for function in ("resume", "match", "load_weights")
+    ),
 ]
 
 

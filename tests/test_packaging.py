@@ -85,6 +85,6 @@ def test_mypy_knows_every_module_and_rejects_a_misspelled_variant(tmp_path):
 
 
 def test_resuming_loads_only_when_it_is_called():
-    loaded = "print(any(name.startswith(('tfadam._resume', 'tfadam._graph')) for name in sys.modules))"
+    loaded = "print(any(name.startswith(('tfadam._resume', 'tfadam._model')) for name in sys.modules))"
     printed = python(code=f"import sys, tfadam.torch, tfadam.jax; {loaded}; tfadam.torch.resume; {loaded}")
     assert printed.split() == ["False", "True"]

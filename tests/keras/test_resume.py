@@ -64,7 +64,8 @@ def test_averages_accumulation_frozen_layers_and_the_loss_scale_carry_on(policy,
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_into_keras_3_on_another_backend(backend, tmp_path):
-    source = chain(tf_keras, (4,), tf_keras.layers.Dense(4, "tanh"), tf_keras.layers.Dense(4))
+    norm = tf_keras.layers.BatchNormalization(momentum=0.9)
+    source = chain(tf_keras, (4,), tf_keras.layers.Dense(4, "tanh"), norm, tf_keras.layers.Dense(4))
     expected = keras_run(source, tf_keras.optimizers.legacy.Adam(0.01, decay=0.1), DATA, tmp_path / "old.h5")
     np.savez(tmp_path / "data", x=[x for x, _ in DATA[STOP:]], y=[y for _, y in DATA[STOP:]])
     printed = python(ROOT / "tests/programs/keras_resume.py", tmp_path, KERAS_BACKEND=backend)

@@ -232,7 +232,7 @@ def test_layers_that_would_train_otherwise(tmp_path):
 
     model = build(padding_idx=0)
     model[3].bias.requires_grad_(False)
-    assert open_words(resume, model, path, message=r"padding_idx.*trained '3.bias'.*Keep '2' in eval") == [
+    assert open_words(resume, model, path, message=r"'2' does. Keep it in eval.*padding_idx.*trained '3.bias'") == [
         "gradients",
         "layers",
     ]

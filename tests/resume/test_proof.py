@@ -63,8 +63,8 @@ def called_twice(x):
     return shared(K.Dense(4, "tanh")(shared(x)))
 
 
-def own_lstm(net, x):
-    h = c = x.new_zeros(len(x), 4)
+def own_lstm(net, x, state=None):
+    h, c = (each[0] for each in state or x.new_zeros(2, 1, len(x), 4))
     for step in x.unbind(1):
         i, f, g, o = (net.both(torch.cat([step, h], 1)) if hasattr(net, "both") else net.x(step) + net.h(h)).chunk(4, 1)
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()
@@ -114,6 +114,24 @@ PORTS = {
         lambda: chain(keras, (3, 2), K.LSTM(4)),
         lambda: Net(own_lstm, both=nn.Linear(6, 16)),
     ),
+    "a decoder cell that starts from a state": (
+        lambda: graph_of(tf_keras, (3, 2), lambda x: K2.LSTM(4)(x, K2.LSTM(4, return_state=True)(x)[1:])),
+        lambda: Net(
+            lambda net, x: own_lstm(net.decoder, x, net.encoder(x)[1]),
+            encoder=nn.LSTM(2, 4, batch_first=True),
+            decoder=nn.ModuleDict({"x": nn.Linear(2, 16), "h": nn.Linear(4, 16, bias=False)}),
+        ),
+    ),
+    "a flatten beside a vector": (
+        lambda: graph_of(
+            keras, (4,), lambda x: K.Dense(4)(K.Concatenate()([x, K.Flatten()(K.Conv1D(3, 1)(K.Reshape((4, 1))(x)))]))
+        ),
+        lambda: Net(
+            lambda net, x: net.last(torch.cat([x, net.conv(x[:, None]).flatten(1)], 1)),
+            conv=nn.Conv1d(1, 3, 1),
+            last=nn.Linear(16, 4),
+        ),
+    ),
     "packed attention": (
         lambda: graph_of(keras, (3, 4), lambda x: K.GlobalAveragePooling1D()(K.MultiHeadAttention(2, 2)(x, x))),
         lambda: Net(packed_attention, qkv=nn.Linear(4, 12), mix=nn.Linear(4, 4)),
@@ -128,7 +146,7 @@ def test_a_faithful_port_needs_no_help(name, tmp_path):
     path = tmp_path / ("m.keras" if isinstance(source, keras.Model) else "m.h5")
     expected = short_run(source, data, path)
     table = match(model, path, example=torch.zeros(1, *source.input_shape[1:]))
-    assert {row.evidence for row in table} == {"outputs agree"}
+    assert {row.evidence for row in table if row.source} == {"outputs agree"}
     assert ("unchecked at 'lambda" in str(table)) == ("Lambda" in name)
     accept = ["unchecked"] if "Lambda" in name else []
     optimizer = resume(model, path, example=torch.zeros(1, *source.input_shape[1:]), accept=accept)
@@ -170,6 +188,21 @@ FAULTS = {
         lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.GELU("tanh"), nn.Linear(4, 2)),
         "(?s)at '2'.*elu.*at '4'.*GELU has",
     ),
+    "a swapped concatenation": (
+        lambda: graph_of(keras, (4,), lambda x: K.Dense(2)(K.Concatenate()([K.Dense(3, name="three")(x), x]))),
+        lambda: Net(lambda net, x: net.b(torch.cat([x, net.a(x)], 1)), a=nn.Linear(4, 3), b=nn.Linear(7, 2)),
+        r"concatenation \(test_proof.py:\d+\) has its pieces in another order .* joins 'three', 'input",
+    ),
+    "an epsilon": (
+        lambda: chain(keras, (4,), K.Dense(6), K.LayerNormalization(), K.Dense(2)),
+        lambda: Net(
+            lambda net, x: net.b(functional.layer_norm(net.a(x), [6], net.norm.weight, net.norm.bias)),
+            a=nn.Linear(4, 6),
+            norm=nn.LayerNorm(6, 1e-3),
+            b=nn.Linear(6, 2),
+        ),
+        "has epsilon 0.001, and the model's norm computes as with a smaller one",
+    ),
     "a mask": (
         lambda: chain(keras, (5,), K.Embedding(7, 4, mask_zero=True), K.GRU(4), dtype="int32"),
         lambda: Net(
@@ -180,7 +213,7 @@ FAULTS = {
     "dropout": (
         lambda: chain(keras, (4,), K.Dense(4), K.Dropout(0.3), K.Dense(2)),
         lambda: nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.7), nn.Linear(4, 2)),
-        "layers: The dropout differs.*0.3.*0.7",
+        "layers: The random layers differ.*0.3.*0.7",
     ),
 }
 
@@ -207,7 +240,8 @@ def test_what_the_loss_and_the_loader_may_do_is_noted(tmp_path):
     source.save(tmp_path / "m.keras")
     assert len(match(nn.Linear(4, 3), tmp_path / "m.keras", lr=0.1).notes) == 2
     model = nn.Sequential(nn.Linear(4, 3), nn.LogSoftmax(1))
-    resume(model, tmp_path / "m.keras", lr=0.1)
+    assert "- inputs: The run rescales" in refusal(model, tmp_path / "m.keras", lr=0.1)
+    resume(model, tmp_path / "m.keras", lr=0.1, accept="inputs")
     x = DATA[0][0] * 255
     np.testing.assert_allclose(model(torch.tensor(x / 255)).exp().detach(), source(x), atol=1e-6)
 
@@ -407,7 +441,7 @@ def test_a_leading_normalization_is_left_to_the_loader_only_if_it_is_skipped(tmp
     source.layers[1].adapt(DATA[0][0])
     source.save(tmp_path / "m.keras")
     assert "standard" in refusal(nn.Linear(4, 3), tmp_path / "m.keras", lr=0.1)
-    table = match(nn.Linear(4, 3), tmp_path / "m.keras", names={"standard": None}, lr=0.1)
+    table = match(nn.Linear(4, 3), tmp_path / "m.keras", names={"standard": None}, lr=0.1, accept="inputs")
     assert (table[0].evidence, table.open_points, "loader" in table.notes[0]) == ("outputs agree", [], True)
 
 

@@ -4,6 +4,9 @@
 """
 
 import copy
+import functools
+import re
+import shutil
 
 import jax
 import keras
@@ -59,6 +62,40 @@ def test_trainer_goes_on_as_tensorflow_did_also_after_a_restart(name, tmp_path):
     losses, expected = losses_in_trainer(name, tmp_path)
     assert_same_losses(losses, expected)
     assert_same_losses(losses_in_trainer(name, tmp_path, str(tmp_path / "checkpoint-5"))[0], expected[5:])
+
+
+def recipe(heading):
+    return re.search(f"## {heading}.*?```py\n(.*?)```", (ROOT / "docs/loops.md").read_text(), re.S)[1]
+
+
+def test_the_manuals_recipe_for_trainer_runs_as_it_is_written(tmp_path, monkeypatch):
+    class ThreeSteps(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            control.should_training_stop = state.global_step == 3
+
+    folder = RECORDED / "BertForSequenceClassification"
+    shutil.copytree(folder, tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    words, labels, losses = (torch.tensor(each) for each in np.load("run/run.npz").values())
+    filled, model = (
+        transformers.BertForSequenceClassification(transformers.AutoConfig.from_pretrained(folder)) for _ in "ab"
+    )
+    old = tfadam.torch.load_weights(filled, "run/ckpt", example=words[0], accept="unchecked").eval()(
+        words[0], labels=labels[0]
+    )
+    assert_same_losses([old.loss.item()], losses[:1])  # so its logits are the old program's
+    names = {
+        "tfadam": tfadam,
+        "model": model,
+        "batch": words[0],
+        "logits": old.logits.detach().numpy(),
+        "data": [{"input_ids": each, "labels": label} for each, label in zip(words[0], labels[0])],
+        "TrainingArguments": functools.partial(transformers.TrainingArguments, use_cpu=True, report_to=[]),
+        "Trainer": functools.partial(transformers.Trainer, callbacks=[ThreeSteps()]),
+    }
+    exec(recipe("Hugging Face's Trainer"), names)
+    assert names["optimizer"].export_state().step == STOP + 3
+    assert names["trainer"].lr_scheduler.get_last_lr()[0] == pytest.approx(names["rate"](STOP + 3))
 
 
 def test_adam_weight_decay_is_asked_for_what_its_file_lacks():
@@ -158,6 +195,29 @@ def test_lightning_restarts_rightly_or_says_where_the_call_belongs(resumes_late,
         assert_same_losses(second.losses, expected[5:])
 
 
+def test_the_manuals_recipe_for_lightning_runs_as_it_is_written(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples/run", tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    network = lambda: nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+    exec(recipe("Lightning"), names := {"lightning": lightning, "tfadam": tfadam, "Network": network})
+    losses = []
+
+    class WithAStep(names["Lit"]):
+        def training_step(self, batch):
+            loss = nn.functional.cross_entropy(self.net(batch[0].movedim(-1, 1)), batch[1])
+            losses.append(loss.item())
+            return loss
+
+    recorded = np.load("run/next_steps.npz")
+    data = list(zip(recorded["images"], recorded["labels"]))
+    fit(first := WithAStep(), data[:5], 1, tmp_path).save_checkpoint("last.ckpt")
+    fit(WithAStep(), data[5:], 2, tmp_path, "last.ckpt")
+    assert_same_losses(losses, recorded["losses"])
+    loaded = WithAStep.load_from_checkpoint("last.ckpt")
+    torch.testing.assert_close(loaded.state_dict(), first.state_dict(), rtol=0, atol=0)
+    assert loaded.resumed.export_state().step == STOP
+
+
 def test_the_weights_may_come_after_the_state_dict_but_must_come(run):
     optimizer = tfadam.torch.resume(model := port(), run[0])
     torch_losses(model, optimizer, DATA[STOP : STOP + 5])
@@ -192,7 +252,7 @@ def test_nnx_goes_on_as_keras_did_also_after_a_restart_from_orbax(tmp_path):
     body = layers.Dense(4, use_bias=False), layers.BatchNormalization(), layers.Activation("tanh"), layers.Dense(4)
     schedule = keras.optimizers.schedules.ExponentialDecay(0.05, 5, 0.5)
     expected = keras_run(chain(keras, (4,), *body), keras.optimizers.Adam(schedule), DATA, path := tmp_path / "m.keras")
-    with pytest.raises(ValueError, match=r"(?s)dropout differs.*'norm' has momentum 0.9,"):
+    with pytest.raises(ValueError, match=r"(?s)random layers differ.*'norm' .* has momentum 0.9,"):
         tfadam.jax.resume_nnx(Network(dropout=0.5, momentum=0.9), path)
 
     optimizer = tfadam.jax.resume_nnx(model := Network(), path, example=DATA[0][0])

@@ -12,7 +12,8 @@ from support import ROOT
 from torch import nn
 
 import tfadam
-from tfadam._graph import OPERATIONS
+from tfadam._model.ops.activations import ACTIVATIONS
+from tfadam._resume.pairing.by_numbers.search import Search
 from tfadam.torch import match, restore, resume
 
 K = keras.layers
@@ -127,7 +128,7 @@ def test_a_weight_that_no_output_shows(tmp_path):
 
 def test_an_operation_of_ours_that_raises(tmp_path, monkeypatch):
     source().save(path := tmp_path / "m.keras")
-    monkeypatch.setitem(OPERATIONS, "tanh", lambda x: [][0])
+    monkeypatch.setitem(ACTIVATIONS, "tanh", lambda x, op: [][0])
     refusal(resume, port(nn.ReLU), path, word="(unchecked|outputs)")
 
 
@@ -136,13 +137,13 @@ def test_a_search_for_a_rival_that_reaches_its_limit(tmp_path, monkeypatch):
     keras.Model(x, [K.Dense(2, "tanh")(x), K.Dense(2)(x)]).save(path := tmp_path / "m.keras")
     model = Net(lambda net, x: (net.a(x).tanh(), net.b(x)), a=nn.Linear(4, 2), b=nn.Linear(4, 2))
     resume(model, path, lr=0.1)
-    original = tfadam._resume.proof.search.Search.run
+    original = Search.run
 
     def cut_short(search):
-        search._trials = 10**6 * bool(search._rules.allowed)
+        search._tries = 10**6 * bool(search._rules.allowed)
         return original(search)
 
-    monkeypatch.setattr(tfadam._resume.proof.search.Search, "run", cut_short)
+    monkeypatch.setattr(Search, "run", cut_short)
     assert "reached its limit" in str(refusal(resume, model, path))
 
 

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from tfadam._resume.settings import EXCLUSIONS, OTHER_SPELLINGS
+from tfadam._resume.optimizer.settings import EXCLUSIONS, OTHER_SPELLINGS
 from tfadam._settings import Settings
 
 _OF_EVERY_HOST = (*OTHER_SPELLINGS, *(set(Settings._fields) - {"maximize"}), "betas", "step", "forget_bias", EXCLUSIONS)

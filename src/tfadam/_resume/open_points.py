@@ -10,7 +10,9 @@ from tfadam._support.messages import listed
 
 Accept: TypeAlias = str | Iterable[str]
 
+PASS_EXPECTED = "Pass a real batch as example, and the old program's output on it as expected."
 _MOST_FOR_A_WORD = 4
+_MOST_PROBLEMS = 5
 
 
 class Word(str, enum.Enum):
@@ -19,9 +21,11 @@ class Word(str, enum.Enum):
     OUTPUTS = "outputs"
     ORDER = "order"
     UNCHECKED = "unchecked"
+    INPUTS = "inputs"
     ASSUMED = "assumed"
     OPTIMIZER = "optimizer"
     GRADIENTS = "gradients"
+    LOSS = "loss"
     REGULARIZERS = "regularizers"
     CONSTRAINTS = "constraints"
     AVERAGES = "averages"
@@ -75,3 +79,11 @@ def check(points: Sequence[OpenPoint], accepted: frozenset[Word], heading: str) 
 
 def cause_of(points: Iterable[OpenPoint]) -> BaseException | None:
     return next((point.cause for point in points if point.cause), None)
+
+
+def misfit_error(path: object, problems: Sequence[str]) -> ValueError:
+    """Returns the error for problems that nothing can accept, cut down to fit on one screen."""
+    lines = [f"- {problem.removesuffix('.')}." for problem in dict.fromkeys(problems)]
+    if len(lines) > _MOST_PROBLEMS + 1:
+        lines[_MOST_PROBLEMS:] = [f"- There are {len(lines) - _MOST_PROBLEMS} more."]
+    return ValueError("\n".join([f"{path} does not fit the model. Nothing was changed.", *lines]))

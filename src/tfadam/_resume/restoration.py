@@ -3,14 +3,18 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from tfadam._resume import arguments, corrections, differences, open_points, owner, pairing, run, settings
-from tfadam._resume.corrections import Corrections, Layouts, Names
-from tfadam._resume.layers import Model
-from tfadam._resume.match import Match
-from tfadam._resume.open_points import Accept, OpenPoint, Word
-from tfadam._resume.refusals import misfit_error
+from tfadam import _model
+from tfadam._resume import arguments, open_points, run
+from tfadam._resume import plan as plans
+from tfadam._resume.copy.transfer import Transfer
+from tfadam._resume.open_points import Accept, OpenPoint, Word, misfit_error
+from tfadam._resume.optimizer import differences, owner, settings, training
+from tfadam._resume.pairing import corrections
+from tfadam._resume.pairing.corrections import Corrections, Layouts, Names
+from tfadam._resume.pairing.result import Pairing
+from tfadam._resume.plan import Plan
+from tfadam._resume.port import Port
 from tfadam._resume.run import RunPath
-from tfadam._resume.transfer import Transfer
 from tfadam._settings import Settings
 from tfadam._state import AdamState
 from tfadam._support.messages import listed
@@ -26,7 +30,7 @@ class OwnOptimizer(NamedTuple):
 
 def prepare_restoration(
     path: RunPath,
-    model: Model,
+    port: Port,
     optimizer: OwnOptimizer | None,
     *,
     names: Names,
@@ -50,40 +54,41 @@ def prepare_restoration(
         ]
         names = {key: names(key) for key in asked}
 
-    offered = pairing.offered_by(contents)
-    given = corrections.read(names, layouts, offered.layers, offered.shapes, model)
-    matched = pairing.as_named(contents, offered, model, given)
-    problems = [*matched.problems, *_unplaced(matched, given, trained, model, strict)]
+    stored = _model.read(contents)
+    given = corrections.read(names, layouts, stored, port)
+    plan = plans.for_the_named(stored, port, given)
+    pairing = plan.pairing
+    problems = [*pairing.problems, *_unplaced(pairing, given, trained, port, strict)]
     if optimizer is None:
         state = None
     elif state is None:
-        state, doubts = _owner(contents, matched, optimizer)
+        state, doubts = _owner(contents, pairing, optimizer)
         problems += doubts
     if problems:
-        raise misfit_error(contents, problems)
+        raise misfit_error(contents.source.path, problems)
 
-    points = [point for point in matched.open_points if optimizer is not None or point.word is not Word.LAYERS]
+    points = list(plan.points)
     if optimizer is not None and isinstance(state, StoredAdam):
-        points += _open_points(contents, matched, state, model, optimizer)
-    return Transfer(contents, matched, state, points, accepted)
+        points += _open_points(contents, plan, state, optimizer)
+    points = [point for point in points if point.word is not Word.UNCHECKED]  # its caller has given every name
+    return Transfer(contents, pairing, plan.notes, state, points, accepted, is_for_inference=False)
 
 
 def _unplaced(
-    matched: Match, given: Corrections, trained: Collection[str], model: Model, strict: bool
+    pairing: Pairing, given: Corrections, trained: Collection[str], port: Port, strict: bool
 ) -> Iterator[str]:
-    placed = {link.key for link in matched.links} | given.mentioned | given.skipped_keys
+    placed = {link.key for link in pairing.links} | given.mentioned | given.skipped_keys
     if forgotten := [key for key in trained if key not in placed]:
         yield f"names does not place the trained {listed(forgotten, most=None)} (map to None to skip)"
-    filled = {each.name for each in matched.links} | {each.name for each in matched.constants}
-    filled |= {*given.tensors.values(), *given.kept_names}
-    needed = [name for layer in model.layers for name in (*layer.tensor_names(), layer.second_bias) if name]
+    filled = {*pairing.filling.names, *given.tensors.values(), *given.kept_names}
+    needed = [name for layer in port.layers for name in layer.all_names()]
     if strict and (empty := [name for name in dict.fromkeys(needed) if name not in filled]):
         yield f"nothing is mapped to {listed(empty, most=None)} (strict=False allows it)"
 
 
-def _owner(contents: Contents, matched: Match, optimizer: OwnOptimizer) -> tuple[StoredAdam | None, list[str]]:
+def _owner(contents: Contents, pairing: Pairing, optimizer: OwnOptimizer) -> tuple[StoredAdam | None, list[str]]:
     """Returns the stored optimizer, or else why none can be taken. Among several, the caller chooses."""
-    keys = {link.key for link in matched.links if link.name in optimizer.names and link.role not in STATISTICS}
+    keys = {link.key for link in pairing.links if link.name in optimizer.names and link.role not in STATISTICS}
     owners = owner.owners_of(contents, keys) or contents.optimizers
     if owner.is_in_doubt(contents, owners, keys):
         return None, [" ".join(contents.inventory.notes)]
@@ -94,21 +99,20 @@ def _owner(contents: Contents, matched: Match, optimizer: OwnOptimizer) -> tuple
     return owners[0], []
 
 
-def _open_points(
-    contents: Contents, matched: Match, state: StoredAdam, model: Model, optimizer: OwnOptimizer
-) -> Iterator[OpenPoint]:
+def _open_points(contents: Contents, plan: Plan, state: StoredAdam, optimizer: OwnOptimizer) -> Iterator[OpenPoint]:
     """Yields how the run may differ. The optimizer's settings count as given, so none of them is assumed."""
     first_group = optimizer.groups[0]
-    frozen = run.untrained(contents, matched, state)
-    yield from run.points_of_training(contents, matched, state, model, frozen, first_group, given={})
+    pairing, port = plan.pairing, plan.port
+    frozen = training.untrained(contents, plan.stored, pairing, state)
+    yield from run.points_of_training(contents, plan, state, frozen, first_group, given={})
     yield from differences.between(state, optimizer.groups, state.step)
     if "step" in state.assumed and settings.assumed_count(contents, state, {}, first_group):
         yield OpenPoint(Word.ASSUMED, f"The file does not state the count, so it is taken to be {state.step}.")
 
-    optimized = optimizer.names - set(model.untrainable)
-    linked = dict.fromkeys(link.name for link in matched.links)
-    trained = dict.fromkeys(link.name for link in matched.links if link.key in state.m)
-    if left_out := [name for name in trained if name not in optimizer.names and name not in model.untrainable]:
+    optimized = optimizer.names - set(port.untrainable)
+    linked = dict.fromkeys(link.name for link in pairing.links)
+    trained = dict.fromkeys(link.name for link in pairing.links if link.key in state.m)
+    if left_out := [name for name in trained if name not in optimizer.names and name not in port.untrainable]:
         yield OpenPoint(
             Word.OPTIMIZER,
             f"The run trained {listed(left_out, 4)}, which the optimizer lacks, so their moments stay behind. "

@@ -5,19 +5,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tfadam import _state
+from tfadam import _model, _state
 from tfadam._clock import Clock
-from tfadam._resume import arguments, clipping, copying, exclusions, open_points, pairing, penalties, training
-from tfadam._resume import settings as run_settings
-from tfadam._resume.clipping import Share
-from tfadam._resume.corrections import Layouts, Names
-from tfadam._resume.keras_extras import KerasExtras
-from tfadam._resume.layers import Model
-from tfadam._resume.match import Match
+from tfadam._resume import arguments, open_points
+from tfadam._resume import plan as plans
+from tfadam._resume.copy.transfer import Transfer
 from tfadam._resume.open_points import Accept, OpenPoint, Word
-from tfadam._resume.refusals import misfit_error
-from tfadam._resume.settings import EXCLUSIONS
-from tfadam._resume.transfer import Transfer
+from tfadam._resume.optimizer import clipping, exclusions, owner, penalties, training
+from tfadam._resume.optimizer import settings as run_settings
+from tfadam._resume.optimizer.keras_extras import KerasExtras
+from tfadam._resume.optimizer.settings import EXCLUSIONS
+from tfadam._resume.pairing.corrections import Layouts, Names
+from tfadam._resume.pairing.result import Pairing
+from tfadam._resume.plan import Help, Plan
+from tfadam._resume.port import Port
 from tfadam._settings import Settings
 from tfadam._state import Array
 from tfadam._support.messages import listed
@@ -32,6 +33,7 @@ from tfadam.checkpoint._for_resuming import (
 )
 
 RunPath: TypeAlias = str | os.PathLike[str] | Checkpoint | StoredAdam
+_ABOUT_INFERENCE = (Word.OUTPUTS, Word.ORDER, Word.UNCHECKED, Word.INPUTS)
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,9 @@ class Run(Transfer):
         stored = {"vhat": self.state.v} | _state.slots_of(self.state)
         return {slot: stored[slot] for slot in _state.slot_names(bool(self.settings.get("amsgrad")))}
 
-    def clipnorm_shares(self) -> dict[str, list[Share]]:
-        return clipping.clipnorm_shares(self.match.links) if self.settings.get("clipnorm") is not None else {}
-
     def statistics(self) -> set[str]:
         """Returns the names of the norms' moving statistics in the model."""
-        return {link.name for link in self.match.links if link.role in STATISTICS}
+        return {link.name for link in self.pairing.links if link.role in STATISTICS}
 
     def keras_extras(self) -> KerasExtras:
         return KerasExtras.of(self.contents, self.state)
@@ -73,9 +72,22 @@ def open_run(path: RunPath) -> tuple[Contents, StoredAdam | None]:
     return contents_of(read(path)), None
 
 
+def prepare_weights(
+    path: RunPath, port: Port, *, expected: object, accept: Accept, names: Names | None, layouts: Layouts | None
+) -> Transfer:
+    """Works out all that `load_weights` will do, and changes nothing. It raises if there is no pairing."""
+    accepted = open_points.accepted_words(accept)
+    arguments.check_corrections(names, layouts)
+    contents, chosen = open_run(path)
+    help_ = Help(names, layouts, expected=expected, accepted=accepted)
+    plan = plans.for_the_whole_port(contents, _model.read(contents), chosen, port, help_)
+    points = [point for point in plan.points if point.word in _ABOUT_INFERENCE]
+    return Transfer(contents, plan.pairing, plan.notes, None, points, accepted, is_for_inference=True)
+
+
 def prepare_run(
     path: RunPath,
-    model: Model,
+    port: Port,
     *,
     expected: object,
     accept: Accept,
@@ -86,24 +98,20 @@ def prepare_run(
     """Works out all that `resume` will do, and changes nothing. It raises if there is no pairing."""
     accepted = open_points.accepted_words(accept)
     arguments.check_corrections(names, layouts)
-    arguments.check_keywords(keywords, model.host.keywords)
+    arguments.check_keywords(keywords, port.host.keywords)
     given = run_settings.in_our_spelling(keywords)
     contents, chosen = open_run(path)
-    help_ = pairing.Help(names, layouts, given.pop("forget_bias", None), expected, accepted)
-    matched, state = pairing.resolve(contents, chosen, model, help_)
+    help_ = Help(names, layouts, given.pop("forget_bias", None), expected, accepted)
+    plan = plans.for_the_whole_port(contents, _model.read(contents), chosen, port, help_)
+    state = chosen or owner.owner_of(contents, plan.pairing.keys)
     state = state and run_settings.with_given_betas(state, given)
     settings = run_settings.merged(contents, state, given)
-    not_decayed = _not_decayed(contents, settings, given, matched, model)
+    not_decayed = _not_decayed(contents, settings, given, plan.pairing, port)
     checked = run_settings.checked(settings)
-    frozen = untrained(contents, matched, state)
+    frozen = training.untrained(contents, plan.stored, plan.pairing, state)
 
     missing = list(run_settings.missing(contents, state, given, checked))
-    points = [
-        *missing,
-        *matched.open_points,
-        *matched.unchecked,
-        *points_of_training(contents, matched, state, model, frozen, checked, given),
-    ]
+    points = [*missing, *plan.points, *points_of_training(contents, plan, state, frozen, checked, given)]
     clock = Clock(0, None, None)
     if state is not None:
         points += run_settings.assumed(contents, state, given, checked)
@@ -111,10 +119,12 @@ def prepare_run(
             clock = run_settings.clock(state, run_settings.count_of(contents, state, given), checked)
     return Run(
         contents=contents,
-        match=matched,
+        pairing=plan.pairing,
+        notes=plan.notes,
         state=state,
         open_points=points,
         accepted=accepted,
+        is_for_inference=False,
         clock=clock,
         settings=settings,
         frozen=frozen,
@@ -124,20 +134,27 @@ def prepare_run(
 
 def points_of_training(
     contents: Contents,
-    matched: Match,
+    plan: Plan,
     state: StoredAdam | None,
-    model: Model,
     frozen: set[str],
     settings: Settings,
     given: Mapping[str, Any],
 ) -> Iterator[OpenPoint]:
-    """Yields the ways in which the model would train otherwise than the run, whatever its settings."""
+    """Yields the ways in which the port would train otherwise than the run, whatever its settings."""
+    stored, port, pairing = plan.stored, plan.port, plan.pairing
+    checked = plans.check_training(
+        plan, frozen, is_from_keras=settings.variant.startswith("keras") or bool(contents.source.config)
+    )
+    yield from checked.points
+    yield from training.of_padding_rows(stored, port, pairing, frozen, checked.compared)
     yield from training.of_the_file(contents)
-    yield from training.of_other_optimizers(contents, matched, state)
-    yield from penalties.open_points(contents, matched, model, frozen)
+    yield from training.of_other_optimizers(contents, pairing, state)
+    yield from penalties.of_weights(stored, pairing, port, frozen)
+    yield from () if checked.has_the_added_losses else penalties.of_activity(stored, pairing)
+    yield from penalties.of_constraints(stored, pairing, port, frozen)
     if settings.clipnorm is not None:
-        shares = clipping.clipnorm_shares(matched.links)
-        if unsupported := [name for name, own in shares.items() if not model.host.can_clip(own)]:
+        shares = clipping.clipnorm_shares(pairing.links)
+        if unsupported := [name for name, own in shares.items() if not port.host.can_clip(own)]:
             yield OpenPoint(
                 Word.GRADIENTS,
                 f"clipnorm limited each of the run's variables, which {listed(unsupported, 4)} join or split. "
@@ -145,37 +162,20 @@ def points_of_training(
             )
     if state is None:
         return
-    reproduced = training.reproduced_by_keras(state, given) if model.host.is_keras else []
+    reproduced = training.reproduced_by_keras(state, given) if port.host.is_keras else []
     yield from training.of_the_optimizer(state, reproduced)
-    yield from training.of_embeddings(model, matched, state, settings)
-    yield from training.of_keras_3(contents, matched, state)
-    trained = dict.fromkeys(link.name for link in matched.links if link.key in state.m)
-    yield from training.of_frozen_layers(model, trained, frozen - {each.name for each in matched.constants}, settings)
-    yield from model.host.further_points(settings)
+    yield from training.of_embeddings(port, pairing, state, settings)
+    yield from training.of_keras_3(contents, stored, pairing, state)
+    yield from training.of_untrainable_weights(port, pairing, state)
+    yield from port.host.further_points(settings)
 
 
 def _not_decayed(
-    contents: Contents, settings: dict[str, Any], given: Mapping[str, Any], matched: Match, model: Model
+    contents: Contents, settings: dict[str, Any], given: Mapping[str, Any], pairing: Pairing, port: Port
 ) -> set[str]:
     """Takes the exclusions out of the settings."""
     entries = settings.pop(EXCLUSIONS, None)
     if entries is None and settings.get("variant") == "bert" and settings.get("weight_decay") and "mask" not in given:
-        return {link.name for link in matched.links if any(word in link.key for word in exclusions.OF_BERT)}
+        return {link.name for link in pairing.links if any(word in link.key for word in exclusions.OF_BERT)}
     entries = [entries] if isinstance(entries, str) else list(entries or ())
-    return exclusions.not_decayed(contents, matched, model, entries, are_given=EXCLUSIONS in given)
-
-
-def untrained(contents: Contents, matched: Match, state: StoredAdam | None) -> set[str]:
-    """Returns the names of the weights that the run did not train."""
-    frozen = {constant.name for constant in matched.constants}
-    if state is None or not state.m:
-        return frozen | matched.flagged_frozen
-    trained = state.m.keys() | training.trained_otherwise(contents, matched).keys()
-    for name, links in copying.links_by_name(matched.links).items():
-        are_trained = {link.key in trained for link in links}
-        if len(are_trained) > 1 or len({link.key in state.m for link in links}) > 1:
-            problem = f"only some of {listed(link.key for link in links)} were trained, but {name!r} holds them all"
-            raise misfit_error(contents, [problem])
-        if are_trained == {False} and links[0].role not in STATISTICS:
-            frozen.add(name)
-    return frozen
+    return exclusions.not_decayed(contents, pairing, port, entries, are_given=EXCLUSIONS in given)

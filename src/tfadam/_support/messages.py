@@ -13,3 +13,8 @@ def listed(names: Iterable[object], most: int | None = 10) -> str:
     if most is None or len(quoted) <= most:
         return ", ".join(quoted)
     return f"{', '.join(quoted[:most])} and {len(quoted) - most} more"
+
+
+def in_brackets(text: str) -> str:
+    """Returns a remark to put after a word, such as a line of the user's code, or nothing if there is none."""
+    return f" ({text})" if text else ""

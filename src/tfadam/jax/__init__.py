@@ -8,9 +8,15 @@ from tfadam.jax._state import State
 
 if _typing.TYPE_CHECKING:
     from tfadam.jax._resume.nnx import resume_nnx as resume_nnx
-    from tfadam.jax._resume.resume import match, resume
+    from tfadam.jax._resume.resume import load_weights, match, resume
 else:
-    __getattr__ = _lazy.getter(__name__, match="_resume.resume", resume="_resume.resume", resume_nnx="_resume.nnx")
+    __getattr__ = _lazy.getter(
+        __name__,
+        load_weights="_resume.resume",
+        match="_resume.resume",
+        resume="_resume.resume",
+        resume_nnx="_resume.nnx",
+    )
 
 # `resume_nnx` is left out, so that a star import needs no flax.
-__all__ = ["State", "adam", "adamw", "match", "resume"]
+__all__ = ["State", "adam", "adamw", "load_weights", "match", "resume"]

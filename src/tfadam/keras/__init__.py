@@ -14,8 +14,8 @@ from tfadam._support import lazy as _lazy
 from tfadam.keras._optimizer import Adam, AdamW
 
 if _typing.TYPE_CHECKING:
-    from tfadam.keras._resume.resume import match, resume
+    from tfadam.keras._resume.resume import load_weights, match, resume
 else:
-    __getattr__ = _lazy.getter(__name__, match="_resume.resume", resume="_resume.resume")
+    __getattr__ = _lazy.getter(__name__, load_weights="_resume.resume", match="_resume.resume", resume="_resume.resume")
 
-__all__ = ["Adam", "AdamW", "match", "resume"]
+__all__ = ["Adam", "AdamW", "load_weights", "match", "resume"]

@@ -238,3 +238,19 @@ class _TorchThreads(ThreadPool):
 
 
 THREADS = _TorchThreads()
+
+
+class BatchNormOfAnyRank(torch.nn.modules.batchnorm._BatchNorm):
+    """What a SyncBatchNorm computes in one process."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
+
+
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Returns the module's own dicts of parameters, buffers and children, in which an entry can be replaced."""
+    return module._parameters, module._buffers, module._modules
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((tensor._backward_hooks or {}).values())

@@ -1,4 +1,4 @@
-"""A tree of parameters as the matching sees it. flax keeps TensorFlow's layouts, except in its recurrent cells."""
+"""A tree of parameters as pairing sees it. flax keeps TensorFlow's layouts, except in its recurrent cells."""
 
 import functools
 import re
@@ -8,25 +8,15 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from tfadam._resume import (
-    RECURRENT_KIND_BY_GATES,
-    Host,
-    Kind,
-    Layer,
-    Model,
-    NotRunError,
-    Part,
-    Place,
-    Position,
-    Share,
-    Variable,
-    attention_part,
-    part_of,
-    position_from_names,
-    recognise_layers,
-)
+from tfadam._model import Regularizer
+from tfadam._model.weights.groups import RECURRENT_KIND_BY_GATES, Kind, Part
+from tfadam._model.weights.layouts import part_of
+from tfadam._model.weights.order import Position, attention_part, position_from_names
+from tfadam._model.weights.variables import Place, Variable, recognise_groups
+from tfadam._resume.port import Host, NotRunError, Port, PortLayer, Share
 from tfadam.jax._resume import tracing
 from tfadam.jax._resume.tracing import Apply
+from tfadam.jax._resume.trial import Train
 from tfadam.jax._state import Tree, leaves_by_name
 
 _COLLECTIONS = ("params", "batch_stats")
@@ -40,8 +30,14 @@ _GRU_REFUSAL = (
 
 class _Jax(Host):
     keywords = ("mask", "eps_root", "mu_dtype")
+    how_to_freeze_a_norm = "Give it use_running_average=True, and keep that when you call train()."
+    how_to_train_a_norm = "Give it use_running_average=False, as the module's train() does."
 
-    def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
+    def __init__(self, has_a_training_mode: bool) -> None:
+        self.has_a_training_mode = has_a_training_mode
+
+    def penalty_line(self, names: Sequence[str], regularizer: Regularizer) -> str:
+        l1, l2, _ = regularizer
         terms = [f"{factor} * jnp.{function}(w).sum()" for factor, function in ((l1, "abs"), (l2, "square")) if factor]
         leaves = ["params" + "".join(f"[{part!r}]" for part in name.split("/")) for name in names]
         return f"loss += sum({' + '.join(terms)} for w in [{', '.join(leaves)}])"
@@ -50,7 +46,7 @@ class _Jax(Host):
         return len(shares) == 1
 
 
-def describe(params: Tree, apply: Apply | None, example: object) -> Model:
+def describe(params: Tree, apply: Apply | None, example: object, train: Train | None = None) -> Port:
     if example is not None and apply is None:
         raise ValueError("example needs apply, a function that is called as apply(params, *example).")
     leaves = {name: leaf for name, leaf in leaves_by_name(params).items() if _is_float(leaf)}
@@ -62,23 +58,23 @@ def describe(params: Tree, apply: Apply | None, example: object) -> Model:
             by_cell[tuple(outer)][f"{part.rstrip('_')}/{variable.leaf}"] = variable
     cells = [cell for path, members in by_cell.items() if (cell := _cell(_place(path), members))]
     in_cells = {name for cell in cells for name in cell.tensor_names()}
-    others = recognise_layers(variable for variable in found if variable.name not in in_cells)
+    others = list(map(PortLayer.of, recognise_groups(variable for variable in found if variable.name not in in_cells)))
     for layer in others:
-        if layer.traits.get("is_transposed") and layer.shapes["kernel"][-1] == layer.shapes["kernel"][-2]:
+        if layer.is_transposed and layer.shapes["kernel"][-1] == layer.shapes["kernel"][-2]:
             doubt = "flax flips a transposed convolution's kernel and swaps its channels, unless transpose_kernel=True"
             layer.parts["kernel"] = [part._replace(doubt=doubt) for part in layer.parts["kernel"]]
     try:
-        forward = tracing.trace(apply, params, leaves, example) if apply and example is not None else None
+        forward = tracing.trace(apply, train, params, leaves, example) if apply and example is not None else None
     except NotRunError as failure:
         raise failure.on_the_example() from failure.__cause__
-    return Model(
+    return Port(
         layers=cells + others,
         shapes={name: jnp.shape(leaf) for name, leaf in leaves.items()},
         aliases={},
-        host=_Jax(),
+        host=_Jax(has_a_training_mode=train is not None),
         forward=forward,
         not_run=None if apply else NotRunError("no function was given", "Pass apply, which computes the outputs."),
-        trace=functools.partial(tracing.trace, apply, params, leaves) if apply and example is None else None,
+        trace=functools.partial(tracing.trace, apply, train, params, leaves) if apply and example is None else None,
         how_to_run=f"Pass {'example' if apply else 'apply and example'}, so that the model can be run."
         if example is None
         else "",
@@ -113,7 +109,7 @@ def _steps(name: str) -> Position:
     return position_from_names([name])
 
 
-def _cell(place: Place, members: Mapping[str, Variable]) -> Layer | None:
+def _cell(place: Place, members: Mapping[str, Variable]) -> PortLayer | None:
     """Returns the members as one recurrent layer, if they are a cell.
 
     flax gives each side, or each gate of each side, a dense layer of its own.
@@ -144,7 +140,7 @@ def _cell(place: Place, members: Mapping[str, Variable]) -> Layer | None:
     if kind is Kind.GRU:
         parts["bias"] = [Part(variable.name) for variable in members.values() if variable.leaf == "bias"]
     name = "/".join(place.path) or pieces["kernel"][0].name
-    return Layer(
+    return PortLayer(
         name,
         kind,
         shapes,

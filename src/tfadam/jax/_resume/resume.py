@@ -1,5 +1,6 @@
-"""`resume` and `match`: a TensorFlow or Keras run into a tree of parameters, in one call."""
+"""`resume`, `match` and `load_weights`: a TensorFlow or Keras run into a tree of parameters, in one call."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfadam import _state
-from tfadam._resume import Accept, Layouts, Link, Names, Report, Run, RunPath, assembled, prepare_run
+from tfadam._resume import Accept, Layouts, Names, Report, Run, RunPath, Transfer, prepare_run, prepare_weights
+from tfadam._resume.port import Link, assembled
 from tfadam._settings import Settings
 from tfadam._state import Array
 from tfadam.jax._optimizer import Transformation, adam
@@ -91,11 +93,44 @@ def match(
     ).report()
 
 
-def weights_of(prepared: Run, params: Tree) -> Tree:
+def load_weights(
+    params: Tree,
+    path: RunPath,
+    *,
+    apply: Apply | None = None,
+    example: Any = None,
+    expected: Any = None,
+    accept: Accept = (),
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+) -> Tree:
+    """Returns a file's weights in the structure of `params`, checked as `tfadam.torch.load_weights` does it.
+
+    An nnx module takes no `apply`. It is filled in place, and returned.
+
+    >>> from flax import linen
+    >>> flatten = lambda x: x.reshape(len(x), -1)
+    >>> model = linen.Sequential([linen.Conv(4, (3, 3), padding="VALID"), linen.relu, flatten, linen.Dense(3)])
+    >>> params = model.init(jax.random.key(0), np.zeros((1, 8, 8, 1)))
+    >>> params = load_weights(params, "examples/run/model.h5", apply=model.apply)
+    """
+    flax_nnx = sys.modules.get("flax.nnx")
+    if flax_nnx and isinstance(params, flax_nnx.Module) and apply is None:
+        from tfadam.jax._resume import nnx
+
+        nnx.fill(params, path, example, expected=expected, accept=accept, names=names, layouts=layouts)
+        return params
+    port = describe(params, apply, example)
+    transfer = prepare_weights(path, port, expected=expected, accept=accept, names=names, layouts=layouts)
+    transfer.check()
+    return weights_of(transfer, params)
+
+
+def weights_of(prepared: Transfer, params: Tree) -> Tree:
     leaves = leaves_by_name(params)
     constants = {
         each.name: placed_like(each.value.astype(leaves[each.name].dtype), leaves[each.name])
-        for each in prepared.match.constants
+        for each in prepared.pairing.fixed
     }
     weights = _filled(leaves, prepared.links(), prepared.weights, are_weights=True) | constants
     return shaped_like(params, (weights.get(name, leaf) for name, leaf in leaves.items()))
@@ -122,7 +157,7 @@ def transformation_of(prepared: Run, params: Tree) -> Transformation:
     if mask is None and prepared.not_decayed:
         mask = shaped_like(params, (name not in prepared.not_decayed for name in leaves_by_name(params)))
     settings = Settings.from_arguments(prepared.settings).checked()
-    shares = prepared.clipnorm_shares()
+    shares = {} if settings.clipnorm is None else prepared.clipnorm_shares()
     variables = {name: own[0].variable for name, own in shares.items() if len(own) == 1}
     return Transformation.create(
         settings, mask, frozen=frozenset(prepared.frozen | prepared.statistics()), variables=variables
@@ -135,7 +170,7 @@ def _filled(
     filled = {}
     for name, own_links in links.items():
         dtype = jnp.result_type(leaves[name])
-        value = assembled(own_links, stored, jnp.shape(leaves[name]), are_weights)
+        value = assembled(own_links, stored.__getitem__, jnp.shape(leaves[name]), are_weights)
         filled[name] = placed_like(
             np.asarray(value, dtype if are_weights else _state.moment_dtype(dtype)), leaves[name]
         )

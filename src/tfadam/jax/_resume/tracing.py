@@ -1,5 +1,6 @@
 """The pass of an `apply` function, from its jaxpr, so that each equation can run again on other numbers."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,22 +9,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tfadam._resume import ForwardPass, NotRunError, Snapshot, Value
+from tfadam._resume.port import ForwardPass, NotRunError, Snapshot, Value
 from tfadam._state import Array
+from tfadam.jax._resume import equations, trial
+from tfadam.jax._resume.equations import as_array
 from tfadam.jax._state import Tree, leaves_by_name, shaped_like
 
 Apply = Callable[..., object]
 
-_CALLS = ("pjit", "jit", "closed_call", "core_call", "checkpoint", "remat", "custom_jvp_call", "custom_vjp_call")
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "tfadam"))
 _SHOWN_SETTINGS = {"window_strides": "strides", "padding": "pads"}
 
 
-def trace(apply: Apply, params: Tree, weights: Mapping[str, jax.Array], example: object) -> ForwardPass:
+def trace(
+    apply: Apply, train: trial.Train | None, params: Tree, weights: Mapping[str, jax.Array], example: object
+) -> ForwardPass:
     """Returns the pass of `apply`. `weights` are the floating-point leaves, and the others are constants."""
     arguments = tuple(example) if isinstance(example, (tuple, list)) else (example,)
     leaves, structure = jax.tree.flatten(arguments)
-    arrays = [_as_array(jnp.asarray(each)) for each in leaves]
+    arrays = [as_array(jnp.asarray(each)) for each in leaves]
 
     def flat(own_weights: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> object:
         named = leaves_by_name(params) | dict(zip(weights, own_weights))
@@ -38,18 +42,14 @@ def trace(apply: Apply, params: Tree, weights: Mapping[str, jax.Array], example:
     inputs = [Value("input", each.shape) for each in arrays]
     own = [Value(name, jnp.shape(each), is_weight=True) for name, each in weights.items()]
     outputs = _values(closed, [*own, *inputs])
-    return ForwardPass(inputs, arrays, outputs, lambda name: _as_array(weights[name]), shows_dropout=False)
-
-
-def _as_array(array: Any) -> Any:
-    if jnp.issubdtype(getattr(array, "dtype", np.float32), jax.dtypes.prng_key):
-        return array
-    array = np.asarray(array)
-    return array.astype(np.float32, copy=False) if jnp.issubdtype(array.dtype, jnp.floating) else array
+    subject = trial.Subject(apply, train, params, list(weights), structure)
+    return ForwardPass(
+        inputs, arrays, outputs, lambda name: as_array(weights[name]), functools.partial(trial.started, subject)
+    )
 
 
 def _constant(array: Any, dtype: Any = None) -> Value:
-    return Value("", np.shape(array), compute=lambda: _as_array(array if dtype is None else np.asarray(array, dtype)))
+    return Value("", np.shape(array), compute=lambda: as_array(array if dtype is None else np.asarray(array, dtype)))
 
 
 def _values(closed: Any, arguments: Sequence[Value]) -> list[Value]:
@@ -64,14 +64,14 @@ def _values(closed: Any, arguments: Sequence[Value]) -> list[Value]:
     for equation in jaxpr.eqns:
         operands = [value_of(each) for each in equation.invars]
         shapes = [tuple(each.aval.shape) for each in equation.outvars]
-        if equation.primitive.name in _CALLS:
-            results = _values(equation.params.get("jaxpr") or equation.params["call_jaxpr"], operands)
+        if inner := equations.called_by(equation):
+            results = _values(inner, operands)
         else:
             step = Value(
                 name=equation.primitive.name,
                 shape=None if equation.primitive.multiple_results else shapes[0],
                 operands=operands,
-                compute=_Equation(equation),
+                compute=functools.partial(_replayed, equation),
                 line=_line(equation),
                 settings={
                     shown: equation.params[name] for name, shown in _SHOWN_SETTINGS.items() if name in equation.params
@@ -93,15 +93,7 @@ def _line(equation: Any) -> str:
     return f"{os.path.basename(frames[0].file_name)}:{frames[0].line_num}" if frames else ""
 
 
-class _Equation:
-    def __init__(self, equation: Any) -> None:
-        self._primitive = equation.primitive
-        self._params = {
-            name: np.dtype(np.float32) if isinstance(each, np.dtype) and jnp.issubdtype(each, jnp.floating) else each
-            for name, each in equation.params.items()
-        }
-
-    def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
-        with jax.default_device(jax.devices("cpu")[0]):
-            result = self._primitive.bind(*map(jnp.asarray, arrays), **self._params)
-        return tuple(map(_as_array, result)) if self._primitive.multiple_results else _as_array(result)
+def _replayed(equation: Any, *arrays: Array) -> Array | tuple[Array, ...]:
+    with jax.default_device(jax.devices("cpu")[0]):
+        result = equations.in_float32(equation, *map(jnp.asarray, arrays))
+    return tuple(map(as_array, result)) if equation.primitive.multiple_results else as_array(result)

@@ -1,36 +1,24 @@
-"""A Keras model as the matching sees it."""
+"""A Keras model as pairing sees it."""
 
 import functools
-import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import keras
 
-from tfadam._resume import (
-    Constraint,
-    Host,
-    KerasLayer,
-    LayerName,
-    Model,
-    NotRunError,
-    Penalty,
-    Place,
-    Variable,
-    as_call,
-    penalty_of,
-    place_within,
-    places_in,
-    recognise_layers,
-)
+from tfadam._model import LayerName, Regularizer, object_of, ops, regularizer_of
+from tfadam._model.ops.activations import ACTIVATIONS
+from tfadam._model.weights.places import place_within, places_in
+from tfadam._model.weights.variables import Place, Variable, recognise_groups
+from tfadam._resume.port import Host, NotRunError, Port, PortLayer
 from tfadam.keras._resume import tracing
 from tfadam.keras._variables import dtype_of
-
-_TRAITS = ("epsilon", "momentum", "reset_after", "strides", "dilation_rate")
 
 
 class _Keras(Host):
     is_keras = True
+    how_to_freeze_a_norm = "Call it with training=False, or give it trainable=False."
+    how_to_train_a_norm = "Make it trainable, and call no layer before it with training=False."
     keywords = (
         "name",
         "use_ema",
@@ -40,7 +28,8 @@ class _Keras(Host):
         "gradient_accumulation_steps",
     )
 
-    def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
+    def penalty_line(self, names: Sequence[str], regularizer: Regularizer) -> str:
+        l1, l2, _ = regularizer
         arguments = " and ".join(
             f"{name.rpartition('/')[2]}_regularizer of {name.rpartition('/')[0]}" for name in names
         )
@@ -48,7 +37,7 @@ class _Keras(Host):
 
 
 class Described(NamedTuple):
-    model: Model
+    port: Port
     variables: dict[str, keras.Variable]  # by path
     layers: dict[str, keras.Layer]  # the one that each variable belongs to
 
@@ -72,18 +61,6 @@ def _walk(found: _Sublayer) -> Iterator[_Sublayer]:
         )
 
 
-def _config_of(model: keras.Model) -> KerasLayer:
-    """Returns the model's configuration.
-
-    Only the graph is needed, which a model of the user's own class does not have.
-    """
-    try:
-        serialized = keras.saving.serialize_keras_object(model)
-    except (NotImplementedError, TypeError, ValueError):
-        serialized = {}
-    return KerasLayer.parse(json.loads(json.dumps(serialized, default=str)))
-
-
 def describe(model: keras.Model, example: object, needs_whole_example: bool) -> Described:
     if not isinstance(model, keras.Layer):
         raise TypeError(f"the model is a {type(model).__name__}, but must be a Keras 3 model.")
@@ -100,7 +77,7 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
         raise ValueError("two variables have the same path. Give each layer its own name.")
 
     with_weights = {owners[id(w)].names[:depth] for w in weights for depth in range(len(owners[id(w)].names) + 1)}
-    places = places_in(_config_of(model), with_weights)
+    places = places_in(tracing.serialized(model), with_weights)
     numbers = {layer.name: number for number, layer in enumerate(_sublayers(model))}
     is_chain = isinstance(model, (keras.Sequential, keras.Function))
 
@@ -113,20 +90,18 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
         else:
             outer = Place((), position=())
         place = place_within(outer, found.attributes[depth:])
-        return place._replace(
-            class_name=type(found.layer).__name__, config=_traits_of(found.layer), other_words=found.names[depth:]
-        )
+        return place._replace(class_name=type(found.layer).__name__, other_words=found.names[depth:])
 
     described = [Variable(w.path, w.name, tuple(w.shape), place_of(owners[id(w)])) for w in weights]
-    layers = recognise_layers(described)
+    layers = [PortLayer.of(group) for group in recognise_groups(described)]
     for layer in layers:
-        layer.traits["stops_when_frozen"] = True
+        layer.op = _op_of(owners[id(by_path[layer.tensor_names()[0]])].layer)
     try:
         forward = None if example is None else tracing.trace(model, example, needs_whole_example)
     except NotRunError as failure:
         raise failure.on_the_example() from failure.__cause__
     return Described(
-        model=Model(
+        port=Port(
             layers=layers,
             shapes={path: tuple(w.shape) for path, w in by_path.items()},
             aliases={},
@@ -135,8 +110,10 @@ def describe(model: keras.Model, example: object, needs_whole_example: bool) -> 
             trace=functools.partial(tracing.made_up_pass, model) if example is None else None,
             how_to_run="Pass example, so that the model can be run." if example is None else "",
             untrainable={path for path, w in by_path.items() if not w.trainable},
-            penalties=list(_penalties(everything, weights)),
-            constraints=[Constraint((), w.path, as_call(_serialized(w.constraint))) for w in weights if w.constraint],
+            penalties={
+                w.path: each for w in weights if w.regularizer and (each := regularizer_of(_serialized(w.regularizer)))
+            },
+            constraints={w.path: str(object_of(_serialized(w.constraint))) for w in weights if w.constraint},
         ),
         variables=by_path,
         layers={path: owners[id(w)].layer for path, w in by_path.items()},
@@ -150,17 +127,17 @@ def _serialized(regularizer_or_constraint: object) -> object:
         return type(regularizer_or_constraint).__name__
 
 
-def _penalties(everything: list[_Sublayer], weights: list[keras.Variable]) -> Iterator[Penalty]:
-    penalties = [penalty_of((), w.path, _serialized(w.regularizer)) for w in weights if w.regularizer]
-    for found in everything:
-        if regularizer := found.layer.activity_regularizer:
-            penalties.append(penalty_of(found.names, "activity", _serialized(regularizer)))
-    return (each for each in penalties if each.l1 or each.l2 or each.description)
-
-
-def _traits_of(layer: keras.Layer) -> dict[str, object]:
-    traits = {name: getattr(layer, name) for name in _TRAITS if hasattr(layer, name)}
-    if hasattr(layer, "recurrent_kernel"):  # elsewhere, an activation may as well be a layer of its own
-        for name in ("activation", "recurrent_activation"):
-            traits[name] = getattr(getattr(layer, name, None), "__name__", None)
-    return traits
+def _op_of(layer: keras.Layer) -> ops.Op | None:
+    """Returns the settings that can be compared without running the layer."""
+    if hasattr(layer, "recurrent_kernel"):
+        names = [
+            getattr(getattr(layer, name, keras.activations.sigmoid), "__name__", "")
+            for name in ("activation", "recurrent_activation")
+        ]
+        if not all(name in ACTIVATIONS for name in names):
+            return None
+        activation, of_gates = map(ops.Activation, names)
+        return ops.Recurrent(type(layer).__name__, activation, of_gates, getattr(layer, "reset_after", False))
+    if hasattr(layer, "dilation_rate") and not hasattr(layer, "pointwise_kernel"):
+        return ops.Convolution(layer.strides, layer.padding, layer.dilation_rate)
+    return ops.LayerNorm(layer.epsilon) if isinstance(getattr(layer, "epsilon", None), float) else None

@@ -1,4 +1,4 @@
-"""`resume` and `match`: a TensorFlow or Keras run into a Keras 3 model, in one call."""
+"""`resume`, `match` and `load_weights`: a TensorFlow or Keras run into a Keras 3 model, in one call."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,19 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfadam._resume import Accept, KerasExtras, Layouts, Link, Names, Report, Run, RunPath, assembled, prepare_run
+from tfadam._resume import (
+    Accept,
+    KerasExtras,
+    Layouts,
+    Names,
+    Report,
+    Run,
+    RunPath,
+    Transfer,
+    prepare_run,
+    prepare_weights,
+)
+from tfadam._resume.port import Link, assembled
 from tfadam._schedules import StoredSchedule
 from tfadam._state import Array
 from tfadam.keras import _optimizer
@@ -41,7 +53,7 @@ def resume(
     """
     described = describe(model, example, needs_whole_example=expected is not None)
     prepared = prepare_run(
-        path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
+        path, described.port, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
     )
     prepared.check()
     extras = prepared.keras_extras()
@@ -53,12 +65,7 @@ def resume(
         optimizer = keras.optimizers.LossScaleOptimizer(adam, **extras.loss_scale_options)
 
     with prepared.changing_the_model():
-        _assign(described.variables, prepared.links(), prepared.weights, are_weights=True)
-        for constant in prepared.match.constants:
-            described.variables[constant.name].assign(constant.value)
-        for layer in dict.fromkeys(described.layers.values()):
-            if isinstance(layer, keras.layers.Normalization):  # it computes with a copy of its weights
-                layer.finalize_state()
+        _fill(described, prepared)
         _freeze(described, prepared.frozen)
         optimizer.build(model.trainable_variables)
         _continue_the_state(adam, described, prepared, extras)
@@ -88,13 +95,47 @@ def match(
     """
     return prepare_run(
         path,
-        describe(model, example, needs_whole_example=expected is not None).model,
+        describe(model, example, needs_whole_example=expected is not None).port,
         expected=expected,
         accept=accept,
         names=names,
         layouts=layouts,
         keywords=settings,
     ).report()
+
+
+def load_weights(
+    model: keras.Model,
+    path: RunPath,
+    *,
+    example: Any = None,
+    expected: Any = None,
+    accept: Accept = (),
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+) -> keras.Model:
+    """Fills a built `model` with a file's weights, and returns it, as `tfadam.torch.load_weights` does.
+
+    >>> from keras.layers import Conv2D, Dense, Flatten
+    >>> model = keras.Sequential([keras.Input((8, 8, 1)), Conv2D(4, 3, activation="relu"), Flatten(), Dense(3)])
+    >>> load_weights(model, "examples/run/model.ckpt") is model
+    True
+    """
+    described = describe(model, example, needs_whole_example=expected is not None)
+    transfer = prepare_weights(path, described.port, expected=expected, accept=accept, names=names, layouts=layouts)
+    transfer.check()
+    with transfer.changing_the_model():
+        _fill(described, transfer)
+    return model
+
+
+def _fill(described: Described, transfer: Transfer) -> None:
+    _assign(described.variables, transfer.links(), transfer.weights, are_weights=True)
+    for fixed in transfer.pairing.fixed:
+        described.variables[fixed.name].assign(fixed.value)
+    for layer in dict.fromkeys(described.layers.values()):
+        if isinstance(layer, keras.layers.Normalization):  # it computes with a copy of its weights
+            layer.finalize_state()
 
 
 def _keywords(prepared: Run, extras: KerasExtras) -> dict[str, Any]:
@@ -113,7 +154,7 @@ def _assign(
 ) -> None:
     for name, variable in variables.items():
         if name in links and all(link.key in stored for link in links[name]):
-            value = assembled(links[name], stored, tuple(variable.shape), are_weights)
+            value = assembled(links[name], stored.__getitem__, tuple(variable.shape), are_weights)
             variable.assign(np.asarray(value, order="C"))
             del value  # before the next is read
 

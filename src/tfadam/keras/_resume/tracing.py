@@ -1,23 +1,29 @@
 """A Keras model's pass, from the graph of its layers, so that each can run again on other numbers."""
 
-import contextlib
-import importlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfadam._resume import ForwardPass, NotRunError, Snapshot, Undo, Value, inputs_first
+from tfadam._model import KerasLayer, ops, ops_of_a_keras_layer
+from tfadam._resume.port import ForwardPass, NotRunError, Value
 from tfadam._state import Array
+from tfadam._support.graphs import inputs_first
+from tfadam.keras._resume import trial
+from tfadam.keras._resume.no_trace import as_array, in_float32, layers_in, leaving_no_trace
 from tfadam.keras._variables import dtype_of
 
 _SHOWN_SETTINGS = ("activation", "strides", "padding", "dilation_rate", "epsilon", "negative_slope", "max_value")
 _MOST_SAMPLES = 2
+# From 3.16, Keras obeys `training=` in a call, and keeps it for the layers after that.
+_KEEPS_TRAINING = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
 def trace(model: keras.Layer, example: Any, needs_whole_example: bool = True) -> ForwardPass:
-    arrays = [_as_array(each) for each in keras.tree.flatten(example)]
+    arrays = [as_array(each) for each in keras.tree.flatten(example)]
     if not needs_whole_example and _declared_batch(model) is None and len({each.shape[:1] for each in arrays}) == 1:
         arrays = [each[:_MOST_SAMPLES] for each in arrays]
     inputs = [Value("input", each.shape) for each in arrays]
@@ -32,7 +38,14 @@ def trace(model: keras.Layer, example: Any, needs_whole_example: bool = True) ->
             remedy = "If it takes other inputs, pass example."
             raise NotRunError.raised_on([each.shape for each in arrays], error, remedy) from error
         outputs = tracer.call(model, (argument,), {}, keras.tree.flatten(result))
-    return ForwardPass(inputs, arrays, outputs, lambda path: _as_array(tracer.variables[path]), tracer.sees_every_layer)
+    return ForwardPass(
+        inputs=inputs,
+        example=arrays,
+        outputs=outputs,
+        own_weight=lambda path: as_array(tracer.variables[path]),
+        start_trial=functools.partial(trial.started, model, tracer.variables, example),
+        augmentations=_augmentations(tracer.called),
+    )
 
 
 def made_up_pass(model: keras.Layer, arrays: list[Array]) -> ForwardPass:
@@ -63,11 +76,6 @@ def _declared_batch(model: keras.Layer) -> int | None:
     return model.inputs[0].shape[0] if isinstance(model, (keras.Function, keras.Sequential)) else None
 
 
-def _as_array(tensor: Any) -> Array:
-    array = np.asarray(keras.ops.convert_to_numpy(tensor))
-    return array.astype(np.float32, copy=False) if "float" in array.dtype.name else array
-
-
 def _symbols_in(tree: object) -> list[keras.KerasTensor]:
     return [each for each in keras.tree.flatten(tree) if isinstance(each, keras.KerasTensor)]
 
@@ -78,7 +86,8 @@ class _Tracer:
         self._weights = {path: Value(path, tuple(each.shape), is_weight=True) for path, each in self.variables.items()}
         self.values: dict[int, Value] = {}  # by the identity of a symbolic tensor
         self._alive: list[object] = []  # so that no identity is used twice
-        self.sees_every_layer = True
+        self.called: list[keras.Layer] = []  # each with all that it holds
+        self._training = False  # as the latest call with `training=` has left it
 
     def call(
         self,
@@ -89,10 +98,17 @@ class _Tracer:
     ) -> list[Value]:
         operands = [self.values[id(each)] for each in _symbols_in((args, kwargs))]
         self._alive += [args, kwargs, results]
+        if _KEEPS_TRAINING and kwargs.get("training") is not None:
+            self._training = bool(kwargs["training"])
         if inner := self._inner_graph(operation, args, kwargs):
             inputs, outputs = inner
             self._alive.append(inner)
             return self._graph(dict(zip(map(id, inputs), operands)), outputs)
+        self.called += layers_in(operation)
+        # A random layer stays idle, as it does in the stored model.
+        is_a_norm = isinstance(operation, keras.layers.BatchNormalization)
+        if isinstance(operation, keras.Layer):
+            kwargs = {**kwargs, "training": is_a_norm and self._training}
         variables = [each for each in getattr(operation, "weights", ()) if each.path in self.variables]
         weights = [self._weights[each.path] for each in variables]
         shapes = [tuple(size or _MOST_SAMPLES for size in each.shape) for each in results]
@@ -106,7 +122,6 @@ class _Tracer:
                 for name in _SHOWN_SETTINGS
                 if (value := getattr(operation, name, None))
             },
-            dropout_rates=_dropout_rates(operation),
         )
         return [step] if len(shapes) == 1 else [step.item(number, shape) for number, shape in enumerate(shapes)]
 
@@ -131,13 +146,12 @@ class _Tracer:
         )
         try:
             outputs = keras.tree.flatten(operation.call(*args, **kwargs))
-            has_own_weights = bool(operation._trainable_variables or operation._non_trainable_variables)
-            if not has_own_weights and all(isinstance(each, keras.KerasTensor) for each in outputs):
-                return _symbols_in((args, kwargs)), outputs
-        except Exception:  # it computes with the backend's own functions, which take no symbolic tensors
-            pass
-        self.sees_every_layer = False
-        return None
+        except Exception:  # it computes with the backend's own functions, so it is one step
+            return None
+        has_own_weights = bool(operation._trainable_variables or operation._non_trainable_variables)
+        if has_own_weights or not all(isinstance(each, keras.KerasTensor) for each in outputs):
+            return None
+        return _symbols_in((args, kwargs)), outputs
 
     def _graph(self, given: Mapping[int, Value], outputs: Sequence[keras.KerasTensor]) -> list[Value]:
         def makers(symbols: Sequence[keras.KerasTensor]) -> list[Any]:
@@ -160,11 +174,11 @@ class _Replay:
         variables: Sequence[keras.Variable],
     ) -> None:
         self._operation = operation
-        self._arguments = (tuple(args), {name: False if name == "training" else each for name, each in kwargs.items()})
+        self._arguments = (tuple(args), dict(kwargs))
         self._variables = variables
 
     def __call__(self, *arrays: Array) -> Array | tuple[Array, ...]:
-        with leaving_no_trace(self._operation), keras.device("cpu"), _in_float32(self._operation):
+        with leaving_no_trace(self._operation), keras.device("cpu"), in_float32(self._operation):
             tensors = iter([keras.ops.convert_to_tensor(np.array(each, order="C")) for each in arrays])
             args, kwargs = keras.tree.map_structure(
                 lambda each: next(tensors) if isinstance(each, keras.KerasTensor) else each, self._arguments
@@ -174,49 +188,27 @@ class _Replay:
                 with keras.StatelessScope(state_mapping=list(zip(self._variables, tensors))):
                     if keeps_a_copy:
                         self._operation.finalize_state()
-                    results = tuple(map(_as_array, keras.tree.flatten(self._operation(*args, **kwargs))))
+                    results = tuple(map(as_array, keras.tree.flatten(self._operation(*args, **kwargs))))
             finally:
                 if keeps_a_copy:
                     self._operation.finalize_state()
         return results[0] if len(results) == 1 else results
 
 
-def _dropout_rates(operation: keras.Operation) -> list[float]:
-    layers = operation._flatten_layers() if isinstance(operation, keras.Layer) else []
-    of_cells = [each for each in layers if type(each).__name__.endswith("Cell")]
-    rates = [getattr(each, name, 0.0) for each in of_cells for name in ("dropout", "recurrent_dropout")]
-    rates += [each.dropout for each in layers if isinstance(each, keras.layers.Attention)]
-    return [*rates, *(each.rate for each in layers if "Dropout" in type(each).__name__ and hasattr(each, "rate"))]
+def _augmentations(layers: Sequence[keras.Layer]) -> list[ops.Augmentation]:
+    of_images = [
+        each
+        for each in layers
+        if type(each).__module__.startswith("keras.") and "preprocessing" in type(each).__module__
+    ]
+    found = (op for each in of_images for op in ops_of_a_keras_layer(serialized(each)))
+    return [op for op in found if isinstance(op, ops.Augmentation)]
 
 
-@contextlib.contextmanager
-def _in_float32(operation: keras.Operation) -> Iterator[None]:
-    layers = operation._flatten_layers() if isinstance(operation, keras.Layer) else []
-    policies = {layer: layer.dtype_policy for layer in layers if layer.dtype_policy.name.startswith("mixed")}
+def serialized(layer: object) -> KerasLayer:
+    """Returns a layer's configuration as a file would have it. One of the user's own class may have none."""
     try:
-        for layer in policies:
-            layer.dtype_policy = "float32"
-        yield
-    finally:
-        for layer, policy in policies.items():
-            layer.dtype_policy = policy
-
-
-class _ModelSnapshot(Snapshot):
-    def is_a_layer(self, item: object) -> bool:
-        return isinstance(item, keras.Operation)
-
-    def undo_for(self, item: object) -> Undo | None:
-        if isinstance(item, (keras.Variable, keras.KerasTensor, keras.optimizers.Optimizer)):
-            return lambda: None  # a trial runs in a stateless scope, or on symbols
-        return super().undo_for(item)
-
-
-@contextlib.contextmanager
-def leaving_no_trace(layer: keras.Operation) -> Iterator[None]:
-    """Undoes what a call does. Keras itself notes a symbolic one in each layer, and so in the model's summary."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_ModelSnapshot(layer).undone())
-        if keras.backend.backend() == "torch":
-            stack.enter_context(importlib.import_module("torch").random.fork_rng([]))
-        yield
+        config = keras.saving.serialize_keras_object(layer)
+    except (NotImplementedError, TypeError, ValueError):
+        config = {}
+    return KerasLayer.parse(json.loads(json.dumps(config, default=str)))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from tfadam._backends.torch import compat
-from tfadam._resume import Assumed, Chained, Position
+from tfadam._model.weights.order import Assumed, Chained, Position
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)

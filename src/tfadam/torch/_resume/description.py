@@ -1,4 +1,4 @@
-"""A torch model as the matching sees it."""
+"""A torch model as pairing sees it."""
 
 import functools
 import warnings
@@ -10,19 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from tfadam._backends.torch.tensors import is_distributed
-from tfadam._resume import ATTENTION_OUTPUT, Chained, ForwardPass, Layer, Model, NotRunError
+from tfadam._model.weights.groups import ATTENTION_OUTPUT, Part
+from tfadam._model.weights.order import Chained
+from tfadam._resume.port import ForwardPass, NotRunError, Port, PortLayer
 from tfadam._state import Array
-from tfadam.torch._resume import containers, module_layers, tracing, trial, unseen_features
-from tfadam.torch._resume.features import FeatureOrders
+from tfadam.torch._resume import containers, module_layers, unseen_features
 from tfadam.torch._resume.host import Torch
-from tfadam.torch._resume.tracing import Trace
+from tfadam.torch._resume.passes import no_trace, tracing
+from tfadam.torch._resume.passes.features import FeatureOrders
+from tfadam.torch._resume.passes.tracing import FirstUse, Trace
 
 _USUAL_LENGTH_BY_RANK = {1: 1024, 2: 224, 3: 32}  # of each axis of an image
 _OUTPUT_PROJECTION = 3  # it runs after an attention's query, key and value
 
 
 class Described(NamedTuple):
-    model: Model
+    port: Port
     tensors: dict[str, Tensor]  # each parameter and buffer once, under its name without wrappers
 
 
@@ -57,45 +60,56 @@ def describe(model: nn.Module, example: Any = None, needs_whole_example: bool = 
     if any(map(nn.parameter.is_lazy, model.parameters())):
         if example is None:
             raise ValueError("the model has lazy modules that have not run yet. Pass example, or call the model once.")
-        trial.build_lazy_modules(containers.unwrapped(model), example)
+        no_trace.build_lazy_modules(containers.unwrapped(model), example)
     tensors, aliases = tensors_of(model)
     names = {id(tensor): name for name, tensor in tensors.items()}
     model = containers.unwrapped(model)
     weights = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
-    if example is None:
-        without_a_pass = (
-            NotRunError("it is sharded", "Check it with `match` before you shard it.") if is_sharded else None
+    traced = None if example is None else _traced_example(model, weights, example, needs_whole_example)
+    uses = traced.uses if traced else {}
+
+    @functools.cache
+    def with_flattens_followed() -> list[PortLayer]:
+        if traced:
+            return _layers_of(model, tensors, names, uses, traced.feature_orders)
+        unseen = unseen_features.feature_orders(model, names)
+        return _layers_of(
+            model, tensors, names, uses, unseen if is_sharded else _with_doubts_settled(unseen, model, weights)
         )
-        traced = Trace(without_a_pass, {}, unseen_features.feature_orders(model, names))
-        if not is_sharded:
-            traced = _with_doubts_settled(traced, model, weights)
-    else:
-        try:
-            traced = (tracing.trace if needs_whole_example else tracing.trace_a_few_samples)(model, weights, example)
-        except NotRunError as failure:
-            raise failure.on_the_example() from failure.__cause__
-    layers = _layers_of(model, tensors, names, traced)
-    in_eval = {names[id(norm.running_mean)] for norm in _norms_kept_in_eval(model)}
-    for layer in layers:
-        layer.traits["stops_when_frozen"] = not in_eval.isdisjoint(layer.tensor_names())
-    described = Model(
+
+    def parts_of(number: int) -> dict[str, list[Part]]:
+        return with_flattens_followed()[number].parts
+
+    layers = _layers_of(model, tensors, names, uses, FeatureOrders())
+    for number, layer in enumerate(layers):
+        layer.follow_flattens = functools.partial(parts_of, number)
+    forward = traced.forward if traced else None
+    if is_sharded:
+        forward = NotRunError("it is sharded", "Check it with `match` before you shard it.")
+    port = Port(
         layers=layers,
         shapes={name: tuple(tensor.shape) for name, tensor in tensors.items()},
         aliases=aliases,
         host=Torch(model),
-        forward=traced.forward if isinstance(traced.forward, ForwardPass) else None,
-        not_run=traced.forward if isinstance(traced.forward, NotRunError) else None,
-        trace=None if example is not None or is_sharded else functools.partial(_made_up_pass, model, weights),
-        how_to_run="Pass example, so that the model can be run." if example is None and not is_sharded else "",
+        forward=forward if isinstance(forward, ForwardPass) else None,
+        not_run=forward if isinstance(forward, NotRunError) else None,
+        trace=None if forward else functools.partial(_made_up_pass, model, weights),
+        how_to_run="" if forward else "Pass example, so that the model can be run.",
         untrainable={name for name, tensor in tensors.items() if not tensor.requires_grad},
     )
-    return Described(described, tensors)
+    return Described(port, tensors)
 
 
-def _with_doubts_settled(unseen: Trace, model: nn.Module, weights: Mapping[str, Tensor]) -> Trace:
+def _traced_example(model: nn.Module, weights: Mapping[str, Tensor], example: Any, is_needed_whole: bool) -> Trace:
+    try:
+        return (tracing.trace if is_needed_whole else tracing.trace_a_few_samples)(model, weights, example)
+    except NotRunError as failure:
+        raise failure.on_the_example() from failure.__cause__
+
+
+def _with_doubts_settled(unseen: FeatureOrders, model: nn.Module, weights: Mapping[str, Tensor]) -> FeatureOrders:
     """Runs the model on a usual input, if it takes one. Where it flattens does not depend on the size."""
-    doubts = unseen.feature_orders.unknown | unseen.feature_orders.unknown_outputs
-    matrices = {name for name in doubts if name in weights and weights[name].ndim == 2}
+    matrices = {name for name in unseen.unknown | unseen.unknown_outputs if name in weights and weights[name].ndim == 2}
     for array in _usual_inputs(model) if matrices else ():
         try:
             traced = _made_up_trace(model, weights, [array])
@@ -105,7 +119,7 @@ def _with_doubts_settled(unseen: Trace, model: nn.Module, weights: Mapping[str, 
             continue
         # `view(-1, n)` also takes an image of the wrong size, and makes more samples of it.
         if all(output.shape and output.shape[0] == len(array) for output in traced.forward.outputs):
-            return traced._replace(forward=None)
+            return traced.feature_orders
     return unseen
 
 
@@ -119,7 +133,6 @@ def _usual_inputs(model: nn.Module) -> Iterator[Array]:
 
 def _made_up_pass(model: nn.Module, weights: Mapping[str, Tensor], arrays: list[Array]) -> ForwardPass:
     forward = _made_up_trace(model, weights, arrays).forward
-    assert forward is not None
     if isinstance(forward, NotRunError):
         raise forward
     return forward
@@ -136,8 +149,14 @@ def _made_up_trace(model: nn.Module, weights: Mapping[str, Tensor], arrays: list
         return tracing.trace(model, weights, example)
 
 
-def _layers_of(model: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[int, str], traced: Trace) -> list[Layer]:
-    layers: list[Layer] = []
+def _layers_of(
+    model: nn.Module,
+    tensors: Mapping[str, Tensor],
+    names: Mapping[int, str],
+    uses: Mapping[str, FirstUse],
+    orders: FeatureOrders,
+) -> list[PortLayer]:
+    layers: list[PortLayer] = []
     placed: set[str] = set()
     for path, module, position in containers.modules_with_positions(model):
         prefix = "".join(f"{name}." for name in path)
@@ -146,22 +165,18 @@ def _layers_of(model: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[i
             for attribute, each in module_layers.held_by(module, names).items()
             if each.name.startswith(prefix) and each.name not in placed
         }
-        found = module_layers.layers_of(module, held, traced.feature_orders)
-        plain = module_layers.layers_of(module, held, FeatureOrders())
-        placed.update(name for layer in found.values() for name in (*layer.tensor_names(), layer.second_bias or ""))
+        found = module_layers.layers_of(module, held, orders)
+        placed.update(name for layer in found.values() for name in layer.all_names())
         is_attention_output = path[-1:] == ("out_proj",) and bool(layers) and layers[-1].words == (*path[:-1], "value")
         for number, (part, layer) in enumerate(found.items()):
             _name(layer, (*path, part) if part else path)
             layer.words += (ATTENTION_OUTPUT,) if is_attention_output else ()
-            layer.plain_parts = plain[part].parts
             step = Chained(number) if isinstance(module, nn.RNNBase) else number
             layer.position = (*position[:-1], _OUTPUT_PROJECTION) if is_attention_output else (*position, step)
         layers += found.values()
         for attribute, each in held.items():
             if each.name not in placed and isinstance(tensors[each.name], nn.Parameter):
-                use = traced.uses.get(each.name)
-                layer = module_layers.loose(each, module, use, traced.feature_orders)
-                layer.plain_parts = module_layers.loose(each, module, use, FeatureOrders()).parts
+                layer = module_layers.loose(each, module, uses.get(each.name), orders)
                 _name(layer, (*path, attribute))
                 layer.position = (*position, attribute)
                 layers.append(layer)
@@ -169,17 +184,6 @@ def _layers_of(model: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[i
     return layers
 
 
-def _norms_kept_in_eval(model: nn.Module) -> list[nn.Module]:
-    """Returns the batch norms that are in eval() while the model trains, or that `train` leaves there."""
-    norms = [module for module in model.modules() if getattr(module, "running_mean", None) is not None]
-    kept = [norm for norm in norms if model.training and not norm.training]
-    if norms:
-        with trial.leaving_no_trace(model):
-            model.train()
-            kept += [norm for norm in norms if not norm.training]
-    return kept
-
-
-def _name(layer: Layer, path: tuple[str, ...]) -> None:
+def _name(layer: PortLayer, path: tuple[str, ...]) -> None:
     layer.name = ".".join(path) or layer.tensor_names()[0]
     layer.words = path

@@ -5,18 +5,27 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from tfadam._backends.torch import tensors
-from tfadam._resume import Host, OpenPoint, Share, Word
+from tfadam._model import Regularizer
+from tfadam._resume.open_points import OpenPoint, Word
+from tfadam._resume.port import Host, Share
 from tfadam._settings import Settings
 
 
 class Torch(Host):
     may_move_axes = True
     keywords = ("maximize", "fused", "foreach", "capturable", "differentiable", "decoupled_weight_decay")
+    how_to_freeze_a_norm = "Keep it in eval(), also when the model's train() is called."
+    how_to_train_a_norm = "Take it out of eval(), and let it track its running statistics."
+    what_stops_a_gradient = "a detach or a no_grad"
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
-    def penalty_line(self, names: Sequence[str], l1: float, l2: float) -> str:
+    def momentum_in_its_terms(self, momentum: float) -> float:
+        return 1 - momentum
+
+    def penalty_line(self, names: Sequence[str], regularizer: Regularizer) -> str:
+        l1, l2, _ = regularizer
         terms = [f"{factor} * w.{function}().sum()" for factor, function in ((l1, "abs"), (l2, "square")) if factor]
         return f"loss += sum({' + '.join(terms)} for w in map(model.get_parameter, {list(names)}))"
 

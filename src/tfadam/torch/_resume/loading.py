@@ -1,4 +1,4 @@
-"""Following a finished match into a model and its optimizer, one stored tensor at a time."""
+"""Following a finished pairing into a model and its optimizer, one stored tensor at a time."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -8,19 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from tfadam._backends.torch import tensors
-from tfadam._resume import Link, Match, Share, assembled, links_by_name, placed_values
+from tfadam._resume import Pairing
+from tfadam._resume.port import Link, Share, assembled, links_by_name, placed_values
 from tfadam._state import Array
 from tfadam.torch import _groups, _moments
 from tfadam.torch._optimizer import Adam
 from tfadam.torch._resume import containers
 from tfadam.torch._resume.description import Described
 
-_latest_matches: weakref.WeakKeyDictionary[nn.Module, Match] = weakref.WeakKeyDictionary()
+_latest_pairings: weakref.WeakKeyDictionary[nn.Module, Pairing] = weakref.WeakKeyDictionary()
 
 
-def latest_match(model: nn.Module) -> Match | None:
+def latest_pairing(model: nn.Module) -> Pairing | None:
     """Returns how this model was last filled. `save` runs it backwards, and so needs no example or names again."""
-    return _latest_matches.get(containers.unwrapped(model))
+    return _latest_pairings.get(containers.unwrapped(model))
 
 
 def check_is_of_the_model(optimizer: Adam, targets: Mapping[str, Tensor]) -> None:
@@ -32,8 +33,8 @@ def check_is_of_the_model(optimizer: Adam, targets: Mapping[str, Tensor]) -> Non
         )
 
 
-def check_can_be_filled(targets: Mapping[str, Tensor], match: Match) -> None:
-    for link in match.links:
+def check_can_be_filled(targets: Mapping[str, Tensor], pairing: Pairing) -> None:
+    for link in pairing.links:
         if targets[link.name].is_meta:
             raise ValueError(
                 f"{link.name!r} is on the meta device, and has no memory. Call to_empty first. Nothing was changed."
@@ -41,20 +42,22 @@ def check_can_be_filled(targets: Mapping[str, Tensor], match: Match) -> None:
 
 
 @torch.no_grad()
-def load_weights(model: nn.Module, targets: Mapping[str, Tensor], match: Match, weights: Mapping[str, Array]) -> None:
-    for name, links in links_by_name(match.links).items():
+def fill_weights(
+    model: nn.Module, targets: Mapping[str, Tensor], pairing: Pairing, weights: Mapping[str, Array]
+) -> None:
+    for name, links in links_by_name(pairing.links).items():
         _fill(targets[name], links, weights, are_weights=True)
-    for constant in match.constants:
-        target = targets[constant.name]
-        target.copy_(tensors.placed_like(torch.from_numpy(constant.value), target))
-    _latest_matches[containers.unwrapped(model)] = match
+    for fixed in pairing.fixed:
+        target = targets[fixed.name]
+        target.copy_(tensors.placed_like(torch.from_numpy(fixed.value), target))
+    _latest_pairings[containers.unwrapped(model)] = pairing._replace(correspondence=None)  # which holds the model
 
 
 def set_clipnorm_shares(optimizer: Adam, described: Described, shares: Mapping[str, Sequence[Share]]) -> None:
     by_identity = {
         id(described.tensors[name]): tuple(map(tuple, own))  # as plain data, for the state dict
         for name, own in shares.items()
-        if described.model.host.can_clip(own)
+        if described.port.host.can_clip(own)
     }
     for group in optimizer.param_groups:
         if any(id(param) in by_identity for param in group["params"]):
@@ -83,10 +86,10 @@ def load_moments(
 
 def _fill(target: Tensor, links: Sequence[Link], stored: Mapping[str, Array], are_weights: bool) -> None:
     if tensors.is_distributed(target):
-        whole = _as_tensor(assembled(links, stored, tuple(target.shape), are_weights))
+        whole = _as_tensor(assembled(links, stored.__getitem__, tuple(target.shape), are_weights))
         target.copy_(tensors.placed_like(whole.contiguous(), target))
         return
-    for link, value in placed_values(links, stored, are_weights):
+    for link, value in placed_values(links, stored.__getitem__, are_weights):
         if link.where:
             where = tuple(index if isinstance(index, slice) else torch.from_numpy(index) for index in link.where)
             target[where] = _as_tensor(value).to(target.device, target.dtype)

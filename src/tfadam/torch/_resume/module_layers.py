@@ -8,24 +8,23 @@ import numpy as np
 from torch import Tensor, nn
 
 from tfadam._backends.torch import compat
-from tfadam._resume import (
+from tfadam._model import ops
+from tfadam._model.weights.groups import LOOSE, Kind, Part
+from tfadam._model.weights.layouts import (
     AS_IS,
     DEPTHWISE_AS_GROUPS,
-    LOOSE,
     TRANSPOSED,
     Index,
-    Kind,
-    Layer,
     Layout,
-    Part,
     block_positions,
     channels_first,
     one_row,
 )
+from tfadam._resume.port import PortLayer
 from tfadam._state import Array, Shape
 from tfadam.torch._resume.containers import CONVOLUTIONS
-from tfadam.torch._resume.features import FeatureOrders
-from tfadam.torch._resume.tracing import FirstUse
+from tfadam.torch._resume.passes.features import FeatureOrders
+from tfadam.torch._resume.passes.tracing import FirstUse
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -62,7 +61,7 @@ def held_by(module: nn.Module, names: Mapping[int, str]) -> dict[str, Held]:
     return {attribute: Held(names[id(t)], tuple(t.shape)) for attribute, t in found.items() if id(t) in names}
 
 
-def layers_of(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -> dict[str, Layer]:
+def layers_of(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -> dict[str, PortLayer]:
     """Returns a module's layers by their names within it, or none if it is not one of torch's own kinds."""
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return _recurrent(module, held, orders)
@@ -78,12 +77,9 @@ def layers_of(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -
         return {"": _convolution(module, held, orders)}
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         table = held["weight"]
-        traits: dict[str, object] = {"padding_idx": module.padding_idx, "sparse": module.sparse}
-        return {
-            "": Layer(
-                "", Kind.EMBEDDING, {"embeddings": table.shape}, {"embeddings": [Part(table.name)]}, traits=traits
-            )
-        }
+        layer = PortLayer("", Kind.EMBEDDING, {"embeddings": table.shape}, {"embeddings": [Part(table.name)]})
+        layer.padding_row, layer.has_dense_gradients = module.padding_idx, not module.sparse
+        return {"": layer}
     return {}
 
 
@@ -116,15 +112,15 @@ def _vector(held: Held, positions: Array | None) -> Part:
     return _reordered(held.name, AS_IS, 1, positions if fits else None, None, is_feature_order=fits)
 
 
-def _dense(weight: Held, bias: Held | None, orders: FeatureOrders) -> Layer:
-    layer = Layer("", Kind.DENSE, {"kernel": weight.shape[::-1]}, {"kernel": [_kernel(weight, orders)]})
+def _dense(weight: Held, bias: Held | None, orders: FeatureOrders) -> PortLayer:
+    layer = PortLayer("", Kind.DENSE, {"kernel": weight.shape[::-1]}, {"kernel": [_kernel(weight, orders)]})
     if bias:
         layer.shapes["bias"] = bias.shape
         layer.parts["bias"] = [_vector(bias, orders.of_outputs.get(weight.name))]
     return layer
 
 
-def _convolution(module: compat.Convolution, held: dict[str, Held], orders: FeatureOrders) -> Layer:
+def _convolution(module: compat.Convolution, held: dict[str, Held], orders: FeatureOrders) -> PortLayer:
     weight = held["weight"]
     first, second, *space = weight.shape
     layout = channels_first(len(weight.shape))
@@ -132,40 +128,40 @@ def _convolution(module: compat.Convolution, held: dict[str, Held], orders: Feat
         layout = DEPTHWISE_AS_GROUPS.then(layout)
     of_outputs = _SHUFFLE_DOUBT if module.out_channels in orders.shuffled_widths else ""
     of_inputs = _SHUFFLE_DOUBT if module.in_channels in orders.unshuffled_widths else ""
-    layer = Layer(
+    layer = PortLayer(
         name="",
         kind=Kind.CONVOLUTION,
         shapes={"kernel": (*space, second, first)},
         parts={"kernel": [Part(weight.name, layout, doubt=of_outputs or of_inputs)]},
-        traits={"is_transposed": module.transposed, "strides": module.stride, "dilation_rate": module.dilation},
+        op=ops.Convolution(module.stride, "valid", module.dilation),  # only numbers compare the padding
+        is_transposed=module.transposed,
+        groups=module.groups,
     )
-    layer.traits["groups"] = module.groups
     if "bias" in held:
         layer.shapes["bias"] = held["bias"].shape
         layer.parts["bias"] = [Part(held["bias"].name, doubt=of_outputs)]
     return layer
 
 
-def _norm(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -> dict[str, Layer]:
+def _norm(module: nn.Module, held: dict[str, Held], orders: FeatureOrders) -> dict[str, PortLayer]:
     own = {role: held[attribute] for attribute, role in _NORM_ROLES.items() if attribute in held}
     if not own:
         return {}
     known = orders.of_inputs | orders.of_outputs
     positions = next((known[each.name] for each in own.values() if each.name in known), None)
-    traits: dict[str, object] = {"epsilon": module.eps}
-    if isinstance(module, _BATCH_NORMS) and module.momentum is not None:
-        traits |= {"momentum": 1.0 - module.momentum, "counts_momentum_from_the_batch": True}
-    layer = Layer(
+    layer = PortLayer(
         name="",
         kind=Kind.BATCH_NORM if "moving_mean" in own else Kind.NORM,
         shapes={role: each.shape for role, each in own.items()},
         parts={role: [_vector(each, positions)] for role, each in own.items()},
-        traits=traits,
+        op=ops.LayerNorm(module.eps) if isinstance(module.eps, float) else None,  # for its epsilon
     )
     return {"": layer}
 
 
-def _recurrent(module: nn.RNNBase | nn.RNNCellBase, held: dict[str, Held], orders: FeatureOrders) -> dict[str, Layer]:
+def _recurrent(
+    module: nn.RNNBase | nn.RNNCellBase, held: dict[str, Held], orders: FeatureOrders
+) -> dict[str, PortLayer]:
     """Returns a layer for each level and direction, in the order in which they run."""
     if getattr(module, "proj_size", 0):
         return {}
@@ -176,7 +172,7 @@ def _recurrent(module: nn.RNNBase | nn.RNNCellBase, held: dict[str, Held], order
     }
 
 
-def _cell(module: nn.RNNBase | nn.RNNCellBase, held: Mapping[str, Held | None], orders: FeatureOrders) -> Layer:
+def _cell(module: nn.RNNBase | nn.RNNCellBase, held: Mapping[str, Held | None], orders: FeatureOrders) -> PortLayer:
     kernel, recurrent_kernel, bias, second_bias = (held[attribute] for attribute in _CELL_ATTRIBUTES)
     assert kernel and recurrent_kernel
     is_gru = isinstance(module, (nn.GRU, nn.GRUCell))
@@ -184,7 +180,7 @@ def _cell(module: nn.RNNBase | nn.RNNCellBase, held: Mapping[str, Held | None], 
     gates = block_positions(_GRU_GATE_POSITIONS, module.hidden_size) if is_gru else None
     takes_image = len(orders.of_inputs.get(kernel.name, ())) == kernel.shape[1]  # only the first level does
     of_inputs_alone = FeatureOrders(of_inputs=orders.of_inputs if takes_image else {})
-    layer = Layer(
+    layer = PortLayer(
         name="",
         kind=kind,
         shapes={"kernel": kernel.shape[::-1], "recurrent_kernel": recurrent_kernel.shape[::-1]},
@@ -192,11 +188,7 @@ def _cell(module: nn.RNNBase | nn.RNNCellBase, held: Mapping[str, Held | None], 
             "kernel": [_kernel(kernel, of_inputs_alone, rows=gates)],
             "recurrent_kernel": [_kernel(recurrent_kernel, FeatureOrders(), rows=gates)],
         },
-        traits={
-            "activation": getattr(module, "nonlinearity", "tanh"),
-            "recurrent_activation": "sigmoid",
-            "reset_after": True,
-        },
+        op=ops.Recurrent(kind.value, ops.Activation(getattr(module, "nonlinearity", "tanh")), reset_after=is_gru),
     )
     if bias and second_bias and gates is not None:  # Keras's GRU has both biases, as the rows of one matrix
         layer.shapes["bias"] = (2, *bias.shape)
@@ -210,7 +202,7 @@ def _cell(module: nn.RNNBase | nn.RNNCellBase, held: Mapping[str, Held | None], 
     return layer
 
 
-def _attention(module: nn.MultiheadAttention, held: dict[str, Held]) -> dict[str, Layer]:
+def _attention(module: nn.MultiheadAttention, held: dict[str, Held]) -> dict[str, PortLayer]:
     """Returns the query, the key and the value as dense layers. The `out_proj` is a module of its own."""
     width = module.embed_dim
     layers = {}
@@ -220,12 +212,12 @@ def _attention(module: nn.MultiheadAttention, held: dict[str, Held]) -> dict[str
         if weight is None:
             return {}
         kernel = Part(weight.name, TRANSPOSED, rows if "in_proj_weight" in held else ())
-        layers[name] = Layer(
+        layers[name] = PortLayer(
             "",
             Kind.DENSE,
             {"kernel": (weight.shape[1], width)},
             {"kernel": [kernel]},
-            traits={"heads": module.num_heads},
+            heads=module.num_heads,
         )
         if "in_proj_bias" in held:
             layers[name].shapes["bias"] = (width,)
@@ -233,7 +225,7 @@ def _attention(module: nn.MultiheadAttention, held: dict[str, Held]) -> dict[str
     return layers
 
 
-def loose(held: Held, module: nn.Module, use: FirstUse | None, orders: FeatureOrders) -> Layer:
+def loose(held: Held, module: nn.Module, use: FirstUse | None, orders: FeatureOrders) -> PortLayer:
     """Returns a parameter of the user's own module as a layer. Only its use can tell its layout."""
     shape = held.shape
     part = Part(held.name)
@@ -251,4 +243,4 @@ def loose(held: Held, module: nn.Module, use: FirstUse | None, orders: FeatureOr
         part = _reordered(held.name, AS_IS, 2, orders.of_inputs[held.name], None, is_feature_order=True)
     if re.search(r"(_[gv]|\.original\d)$", held.name):
         refusal = "weight_norm and its like train other variables than the kernel, so they cannot continue its moments"
-    return Layer("", Kind.TENSOR, {LOOSE: shape}, {LOOSE: [part]}, refusal=refusal)
+    return PortLayer("", Kind.TENSOR, {LOOSE: shape}, {LOOSE: [part]}, refusal=refusal)

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from tfadam import _state
-from tfadam._resume import Accept, Layouts, Names, OwnOptimizer, RunPath, clipnorm_shares, prepare_restoration
+from tfadam._resume import Accept, Layouts, Names, OwnOptimizer, RunPath, prepare_restoration
 from tfadam._state import AdamState
 from tfadam.torch import _clocks, _frozen, _groups
 from tfadam.torch._optimizer import continue_from, groups_as_given, our_optimizer
-from tfadam.torch._resume import loading, trial
+from tfadam.torch._resume import loading
 from tfadam.torch._resume.description import Described, describe
+from tfadam.torch._resume.passes import no_trace
 
 
 def restore(
@@ -43,28 +44,28 @@ def restore(
         strict: False lets parameters that nothing is mapped to keep their values.
     """
     adam = None if optimizer is None else our_optimizer(optimizer)
-    with trial.lazy_again(model, unless_it_succeeds=True):
+    with no_trace.lazy_again(model, unless_it_succeeds=True):
         described = describe(model, example)
         if adam is not None:
             loading.check_is_of_the_model(adam, described.tensors)
         groups = [] if adam is None else groups_as_given(adam)
         own = None if adam is None else _own_optimizer(groups, described)
         transfer = prepare_restoration(
-            ck, described.model, own, names=names, layouts=layouts, accept=accept, state=state, strict=strict
+            ck, described.port, own, names=names, layouts=layouts, accept=accept, state=state, strict=strict
         )
-        loading.check_can_be_filled(described.tensors, transfer.match)
+        loading.check_can_be_filled(described.tensors, transfer.pairing)
         if transfer.state is not None:
             _state.check_amsgrad(transfer.state, any(group["amsgrad"] for group in groups))
             clock = _clocks.checked(transfer.state, groups)
         transfer.check()
 
     with transfer.changing_the_model():
-        loading.load_weights(model, described.tensors, transfer.match, transfer.weights)
-        constants = [described.tensors[constant.name] for constant in transfer.match.constants]
+        loading.fill_weights(model, described.tensors, transfer.pairing, transfer.weights)
+        constants = [described.tensors[constant.name] for constant in transfer.pairing.fixed]
         _frozen.freeze(constants, adam.param_groups if adam else ())
         if adam is not None and transfer.state is not None:
             if any(group["clipnorm"] is not None for group in groups):
-                loading.set_clipnorm_shares(adam, described, clipnorm_shares(transfer.match.links))
+                loading.set_clipnorm_shares(adam, described, transfer.clipnorm_shares())
             loading.load_moments(adam, described.tensors, transfer.trained_links(), _state.slots_of(transfer.state))
             continue_from(adam, clock)
 

@@ -1,17 +1,19 @@
-"""`resume` and `match`: a TensorFlow or Keras run into a torch model, in one call."""
+"""`resume`, `match` and `load_weights`: a TensorFlow or Keras run into a torch model, in one call."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from tfadam._resume import Accept, Layouts, Names, Report, Run, RunPath, prepare_run
+from tfadam._resume import Accept, Layouts, Names, Report, Run, RunPath, prepare_run, prepare_weights
 from tfadam.torch import _frozen
 from tfadam.torch._groups import Group
 from tfadam.torch._optimizer import Adam, continue_from
-from tfadam.torch._resume import containers, loading, restart, trial
+from tfadam.torch._resume import containers, loading, restart
 from tfadam.torch._resume.description import describe
+from tfadam.torch._resume.passes import no_trace
 
+_Module = TypeVar("_Module", bound=nn.Module)
 _TORCH_SPELLING = {"learning_rate": "lr", "epsilon": "eps"}
 
 
@@ -49,20 +51,21 @@ def resume(
         settings: Keywords of `Adam` or of `tfadam.Adam`, which override those in the file; and `step` and
             `forget_bias`, where the file does not state them.
     """
-    with trial.lazy_again(model, unless_it_succeeds=True):
+    with no_trace.lazy_again(model, unless_it_succeeds=True):
         described = describe(model, example, needs_whole_example=expected is not None)
         prepared = prepare_run(
-            path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
+            path, described.port, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
         )
-        loading.check_can_be_filled(described.tensors, prepared.match)
+        loading.check_can_be_filled(described.tensors, prepared.pairing)
         prepared.check()
         optimizer = Adam(_groups(model, described.tensors, prepared), **_keywords(prepared.settings))
     overwritten = restart.sample(containers.unwrapped(model).named_parameters())
 
     with prepared.changing_the_model():
-        loading.load_weights(model, described.tensors, prepared.match, prepared.weights)
+        loading.fill_weights(model, described.tensors, prepared.pairing, prepared.weights)
         _frozen.freeze([described.tensors[name] for name in prepared.frozen], optimizer.param_groups)
-        loading.set_clipnorm_shares(optimizer, described, prepared.clipnorm_shares())
+        if prepared.settings.get("clipnorm") is not None:
+            loading.set_clipnorm_shares(optimizer, described, prepared.clipnorm_shares())
         if prepared.state is not None:
             loading.load_moments(optimizer, described.tensors, prepared.trained_links(), prepared.moments())
             continue_from(optimizer, prepared.clock)
@@ -94,11 +97,40 @@ def match(
     dense/kernel -> 3.weight: outputs agree
     dense/bias -> 3.bias: outputs agree
     """
-    with trial.lazy_again(model, unless_it_succeeds=False):
+    with no_trace.lazy_again(model, unless_it_succeeds=False):
         described = describe(model, example, needs_whole_example=expected is not None)
         return prepare_run(
-            path, described.model, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
+            path, described.port, expected=expected, accept=accept, names=names, layouts=layouts, keywords=settings
         ).report()
+
+
+def load_weights(
+    model: _Module,
+    path: RunPath,
+    *,
+    example: Any = None,
+    expected: Any = None,
+    accept: Accept = (),
+    names: Names | None = None,
+    layouts: Layouts | None = None,
+) -> _Module:
+    """Fills `model` with a file's weights, and returns it. The arguments are those of `resume`.
+
+    It pairs the layers and checks inference as `resume` does, and asks nothing about training. Its open points are
+    `outputs`, `order`, `unchecked`, and `inputs` for a rescaling. The model may leave out a last softmax or sigmoid.
+
+    >>> model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+    >>> load_weights(model, "examples/run/model.h5").eval()(torch.ones(1, 1, 8, 8)).shape
+    torch.Size([1, 3])
+    """
+    with no_trace.lazy_again(model, unless_it_succeeds=True):
+        described = describe(model, example, needs_whole_example=expected is not None)
+        transfer = prepare_weights(path, described.port, expected=expected, accept=accept, names=names, layouts=layouts)
+        loading.check_can_be_filled(described.tensors, transfer.pairing)
+        transfer.check()
+    with transfer.changing_the_model():
+        loading.fill_weights(model, described.tensors, transfer.pairing, transfer.weights)
+    return model
 
 
 def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:

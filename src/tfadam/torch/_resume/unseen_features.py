@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from tfadam._resume import positions_when_channels_first
+from tfadam._model.weights.layouts import positions_when_channels_first
 from tfadam.torch._resume.containers import CONVOLUTIONS, is_chain, unwrapped
-from tfadam.torch._resume.features import FeatureOrders
+from tfadam.torch._resume.passes.features import FeatureOrders
 
 
 def feature_orders(model: nn.Module, names: Mapping[int, str]) -> FeatureOrders:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from tfadam._support import json_values
 
 LayerName: TypeAlias = tuple[str, ...]  # a layer's name, after those of the models around it
+KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class KerasLayer:
     config: json_values.Object  # the arguments of its class
     calls: list[object] = field(default_factory=list)  # Keras's "inbound nodes", as each version spells them
     input_shape: object = None  # that it was built with
-    layers: tuple["KerasLayer", ...] = ()
+    layers: tuple["KerasLayer", ...] = ()  # of a model, or of the one that a TimeDistributed wraps
+    shared_id: object = None  # the same in each model that has this very layer
 
     @classmethod
     def parse(cls, serialized: json_values.Object) -> "KerasLayer":
@@ -27,6 +29,9 @@ class KerasLayer:
         config = json_values.as_object(given)
         # Early Sequential models are a bare list. A layer of the user's own may keep anything under `layers`.
         listed = given if isinstance(given, list) else json_values.as_list(config.get("layers"))
+        layers = tuple(cls.parse(each) for each in listed if isinstance(each, dict) and "class_name" in each)
+        if serialized.get("class_name") == "TimeDistributed":
+            layers = cls.parse(json_values.as_object(config.get("layer"))).layers
         return cls(
             class_name=json_values.as_text(serialized.get("class_name")),
             name=json_values.as_text(serialized.get("name") or config.get("name")),
@@ -34,7 +39,8 @@ class KerasLayer:
             config=config,
             calls=json_values.as_list(serialized.get("inbound_nodes")),
             input_shape=json_values.as_object(serialized.get("build_config")).get("input_shape"),
-            layers=tuple(cls.parse(each) for each in listed if isinstance(each, dict) and "class_name" in each),
+            layers=layers,
+            shared_id=serialized.get("shared_object_id"),
         )
 
     @property
@@ -51,10 +57,20 @@ class KerasLayer:
         return self.config.get("trainable") is False
 
     @property
+    def is_keras_own(self) -> bool:
+        return self.module.partition(".")[0] in KERAS_PACKAGES
+
+    @property
+    def wrapped(self) -> "KerasLayer | None":
+        """The layer inside a Bidirectional, a TimeDistributed or an RNN."""
+        serialized = json_values.as_object(self.config.get("layer") or self.config.get("cell"))
+        return KerasLayer.parse(serialized) if serialized else None
+
+    @property
     def innermost_config(self) -> json_values.Object:
-        """Its arguments, with those of the layer that a Bidirectional, a TimeDistributed or an RNN wraps."""
-        wrapped = json_values.as_object(self.config.get("layer") or self.config.get("cell"))
-        return self.config | KerasLayer.parse(wrapped).innermost_config if wrapped else self.config
+        """Its arguments, with those of the layer that it wraps."""
+        wrapped = self.wrapped
+        return self.config | wrapped.innermost_config if wrapped else self.config
 
     def walk(self, around: LayerName = ()) -> Iterator[tuple[LayerName, "KerasLayer"]]:
         """Yields every layer inside, at any depth, each before those inside it."""

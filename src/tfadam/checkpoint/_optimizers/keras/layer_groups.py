@@ -5,7 +5,7 @@ Their groups are named by class, and numbered in the model's order: `dense`, `co
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from tfadam.checkpoint._formats.keras.keras_config import KerasLayer, LayerName
@@ -67,7 +67,7 @@ def _walk(model: KerasLayer, parent: LayerPath) -> Iterator[tuple[LayerPath, Ker
         path = (*parent, _LAYERS, PathPart(name, seen[name]))
         seen[name] += 1
         yield path, layer
-        yield from _walk(layer, path)
+        yield from _walk(layer, (*path, PathPart("layer")) if layer.class_name == "TimeDistributed" else path)
 
 
 def _holders(path: LayerPath, configured: Mapping[LayerPath, Configured]) -> list[Configured]:
@@ -81,16 +81,35 @@ def layer_names_of(groups: Iterable[str], model: KerasLayer) -> dict[str, LayerN
     return {group: tuple(each.layer.name for each in _holders(_path_of(group), configured)) for group in groups}
 
 
-def chains(source: Source, groups: Mapping[str, list[str]]) -> list[Chain]:
+class Chains(NamedTuple):
+    known: list[Chain]
+    # In a layer of the user's own, the groups have the names of attributes, which tell no order.
+    by_names: list[Chain]  # there, these have all layers of one shape in the order of their names
+
+
+def chains(source: Source, groups: Mapping[str, list[str]]) -> Chains:
+    return Chains(_chains(source, groups, orders_by_names=False), _chains(source, groups, orders_by_names=True))
+
+
+def _in_natural_order(path: LayerPath) -> list[tuple[str, int, int]]:
+    """Puts `dense10` after `dense9`."""
+    stems = [re.fullmatch(r"(.*?)(\d{0,9})", step.name, re.DOTALL) for step in path]
+    return [(stem[1], int(stem[2] or 0), step.number) for stem, step in zip(stems, path) if stem]
+
+
+def _chains(source: Source, groups: Mapping[str, list[str]], orders_by_names: bool) -> list[Chain]:
     """Returns a chain for each class of layer."""
     configured = _configured_layers(source.keras_model)
-    by_class: dict[tuple[str, ...], Chain] = defaultdict(list)
-    for path, keys in sorted(_trainable_keys_by_layer(source, groups).items()):
+    by_class: dict[Hashable, Chain] = defaultdict(list)
+    keys_by_layer = _trainable_keys_by_layer(source, groups)
+    for path in sorted(keys_by_layer, key=_in_natural_order):
+        keys = keys_by_layer[path]
         around = _holders(path, configured)
         is_frozen = bool(around) and around[-1].layer.is_frozen
-        by_class[tuple(step.name for step in path)].append(
-            LayerWeights(keys, is_frozen, around[-1].stage if around else None)
-        )
+        label: Hashable = tuple(step.name for step in path)
+        if orders_by_names and around and not around[-1].layer.is_keras_own:
+            label = (around[-1].stage, *source.shapes(keys))
+        by_class[label].append(LayerWeights(keys, is_frozen, around[-1].stage if around else None))
     return [
         chain if all(layer.stage is not None for layer in chain) else [layer._replace(stage=None) for layer in chain]
         for chain in by_class.values()

@@ -1,7 +1,7 @@
 """`.keras` and `.weights.h5`, where state is `optimizer/vars/N` and has no names."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tfadam._support import json_values
@@ -12,9 +12,13 @@ from tfadam.checkpoint._optimizers.inventory import AdamRecord, Hints, Inventory
 from tfadam.checkpoint._optimizers.keras import layer_groups, optimizer_config, slot_lists, weight_order
 from tfadam.checkpoint._optimizers.keras.optimizer_config import Compiled
 from tfadam.checkpoint._optimizers.keras.slot_lists import VariableSlots
-from tfadam.checkpoint._optimizers.keras.weight_order import Chain, WeightOrder
+from tfadam.checkpoint._optimizers.keras.weight_order import WeightOrder
 
 _INNER = "/inner_optimizer"
+_BY_NAMES = (
+    "within a layer of your own, layers of one shape are taken in the order of their names, which is wrong unless "
+    "its __init__ makes them in that order"
+)
 
 
 class _Division(NamedTuple):
@@ -65,7 +69,7 @@ def _optimizer(
     group: str,
     optimizers: dict[str, list[str]],
     compiled: Compiled,
-    chains: Sequence[Chain],
+    chains: layer_groups.Chains,
     hints: Hints,
 ) -> Inventory:
     compiled = compiled._replace(class_name=compiled.class_name or _name(source, group))
@@ -142,14 +146,18 @@ def _assign(
     adam: AdamRecord,
     divisions: list[_Division],
     compiled: Compiled,
-    chains: Sequence[Chain],
+    chains: layer_groups.Chains,
     hints: Hints,
 ) -> Inventory:
     def order_of(division: _Division) -> WeightOrder:
         rows = [VariableSlots(moments) for moments in division.moments]
         if hints.trainable is not None and slot_lists.fits_the_hint(source, rows, hints):
             return WeightOrder(list(hints.trainable), is_possible=True)
-        return weight_order.find(source, chains, rows)
+        known = weight_order.find(source, chains.known, rows)
+        if known.variables is None and known.is_possible and chains.by_names != chains.known:
+            guessed = weight_order.find(source, chains.by_names, rows)
+            return guessed._replace(doubt=_BY_NAMES) if guessed.variables else known
+        return known
 
     possible = [(division, order) for division in divisions if (order := order_of(division)).is_possible]
     most = max((len(division.moments) for division, _ in possible), default=0)  # freezing is rarer than training

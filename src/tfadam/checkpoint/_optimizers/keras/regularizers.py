@@ -29,6 +29,8 @@ def find(source: Source) -> Inventory:
         if layer.class_name == "ActivityRegularization":
             penalties.append(penalty_of(name, "activity", {"class_name": "L1L2", "config": layer.config}))
         for role, kind, serialized in _arguments(layer.config):
+            if role == "kernel" and "depthwise_initializer" in layer.innermost_config:
+                continue  # a separable or a depthwise convolution stores these, and never applies them
             if kind == "constraint":
                 constraints.append(Constraint(name, role, as_call(serialized)))
             else:
@@ -53,7 +55,7 @@ def _arguments(config: json_values.Object) -> Iterator[tuple[str, str, object]]:
 def penalty_of(layer: tuple[str, ...], role: str, serialized: object) -> Penalty:
     if isinstance(serialized, str) and serialized in _SHORTHANDS:
         return Penalty(layer, role, **_SHORTHANDS[serialized])  # type: ignore[arg-type]
-    class_name, config = _class_and_config(serialized)
+    class_name, config = class_and_config(serialized)
     l1, l2 = (config.get(name) or 0.0 for name in ("l1", "l2"))
     if class_name in _SUMS_OF_POWERS and isinstance(l1, (int, float)) and isinstance(l2, (int, float)):
         return Penalty(layer, role, l1=_as_typed(l1), l2=_as_typed(l2))
@@ -62,12 +64,12 @@ def penalty_of(layer: tuple[str, ...], role: str, serialized: object) -> Penalty
 
 def as_call(serialized: object) -> str:
     """Returns a serialized regularizer or constraint as the call that makes it, such as `MaxNorm(axis=0, ...)`."""
-    class_name, config = _class_and_config(serialized)
+    class_name, config = class_and_config(serialized)
     values = {name: _as_typed(value) if type(value) in (int, float) else value for name, value in config.items()}
     return f"{class_name}({', '.join(f'{name}={value!r}' for name, value in sorted(values.items()))})"
 
 
-def _class_and_config(serialized: object) -> tuple[str, json_values.Object]:
+def class_and_config(serialized: object) -> tuple[str, json_values.Object]:
     outer = json_values.as_object(serialized)
     if "class_name" not in outer:  # a function's name; or Keras 1, which has the arguments beside the name
         return str(outer.get("name", serialized)), {key: value for key, value in outer.items() if key != "name"}

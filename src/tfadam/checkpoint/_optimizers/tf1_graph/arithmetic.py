@@ -79,10 +79,10 @@ def _without_its_shape(constant: Array) -> Array:
     raise UnknownError
 
 
-def constant_number(graph: GraphDef, tensor: Output) -> float | None:
-    """Returns the tensor's value, if it is one number that is computed from constants alone."""
+def constant_number(graph: GraphDef, tensor: Output, given: Mapping[Output, Array] | None = None) -> float | None:
+    """Returns the tensor's value, if it is one number that is computed from constants and `given` alone."""
     try:
-        value = Evaluator(graph, {}).value(tensor)
+        value = Evaluator(graph, given or {}).value(tensor)
     except UnknownError:
         return None
     return float(value.item()) if value.size == 1 else None

@@ -1,0 +1,1 @@
+"""The reader of TensorFlow 1 graphs."""

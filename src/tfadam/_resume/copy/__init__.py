@@ -1,0 +1,1 @@
+"""Following a finished pairing: into the port, and back to TensorFlow."""

@@ -1,0 +1,1 @@
+"""What trained the weights: the settings, the clipping, the penalties, and any other optimizer."""

@@ -1,0 +1,1 @@
+"""Which stored tensor fills which parameter: by numbers, by structure, and by the user's names."""

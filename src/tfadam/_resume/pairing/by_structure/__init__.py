@@ -1,0 +1,1 @@
+"""Pairing without numbers, of only what kinds, shapes, names and order force."""
