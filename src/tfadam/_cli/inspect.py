@@ -19,13 +19,14 @@ def register(commands: Commands) -> None:
     about = "list a checkpoint's tensors and optimizers, and how much TensorFlow's rule matters to it"
     parser = commands.add_parser("inspect", help=about, description=about)
     source.add_arguments(parser, "PATH")
+    source.add_architecture(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     parser.add_argument("--model", action="store_true", help="list the stored layers in running order, and the loss")
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    contents = source.read(arguments)
+    contents = source.read(arguments, arguments.architecture)
     if arguments.model:
         _show_the_model(contents, arguments.json)
         return

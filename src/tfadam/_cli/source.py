@@ -29,7 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser, metavar: str) -> None:
     )
 
 
-def read(arguments: argparse.Namespace) -> Contents:
+def add_architecture(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--architecture", metavar="JSON", help="the text of Keras's to_json, for a weights file")
+
+
+def read(arguments: argparse.Namespace, architecture: str | None = None) -> Contents:
     owner_by_prefix = dict(arguments.owner)
 
     def owner(key: str) -> str | None:
@@ -37,7 +41,9 @@ def read(arguments: argparse.Namespace) -> Contents:
         return owner_by_prefix[max(prefixes, key=len)] if prefixes else None
 
     owners = owner if owner_by_prefix else None
-    return open_checkpoint(arguments.source, betas=arguments.betas, owners=owners, trainable=arguments.trainable)
+    return open_checkpoint(
+        arguments.source, architecture=architecture, betas=arguments.betas, owners=owners, trainable=arguments.trainable
+    )
 
 
 def open_checkpoint(path: str, **hints: Any) -> Contents:

@@ -16,7 +16,7 @@ from tfadam._settings import Settings, beta_pair
 from tfadam._state import AdamState, Array
 from tfadam._support.messages import Caution
 from tfadam._variants import VARIANTS
-from tfadam.checkpoint import _optimizers
+from tfadam.checkpoint import _architecture, _optimizers
 from tfadam.checkpoint._formats import locate
 from tfadam.checkpoint._formats.source import Source
 from tfadam.checkpoint._formats.tensorflow.object_graph import OBJECT_GRAPH
@@ -120,6 +120,7 @@ def with_settings(state: StoredAdam, settings: Mapping[str, Any]) -> StoredAdam:
 def read(
     path: str | os.PathLike[str],
     *,
+    architecture: str | os.PathLike[str] | None = None,
     betas: tuple[float, float] | None = None,
     owners: Mapping[str, str] | Callable[[str], str | None] | None = None,
     trainable: Sequence[str] | None = None,
@@ -136,6 +137,7 @@ def read(
     (10, 'tf1', (144, 3))
 
     Args:
+        architecture: The file with the text of Keras's `model.to_json()`, for weights from `save_weights`.
         betas: Those of the run, for optimizers whose own are not stored.
         owners: From a variable's key, or a prefix, to the name of its optimizer, where several share a scope.
         trainable: The keys of the trainable weights in the model's order, for Keras's unnamed moments.
@@ -149,6 +151,8 @@ def read(
         Settings(beta1=beta1, beta2=beta2).checked()
         given = {"beta1": beta1, "beta2": beta2}
     source = locate.open_source(path)
+    if architecture is not None:
+        _architecture.add_to(source, locate.absolute(architecture))
     inventory = _optimizers.find(
         source, Hints(_by_prefix(owners) if isinstance(owners, Mapping) else owners, trainable)
     )

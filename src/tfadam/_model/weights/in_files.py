@@ -80,8 +80,11 @@ def _of_h5(source: Source, shapes: Mapping[str, Shape]) -> Iterator[Variable]:
 
     def holder_of(weight: H5Weight) -> LayerName:
         scopes = weight.name.split("/")[:-1]
-        inner = [name for name in configured.get(weight.layer, []) if name[-1] in scopes and name[1:]]
-        return max(inner, key=len, default=(weight.layer,))
+        inner = [name for name in configured.get(weight.layer, []) if name[1:]]
+        # In a graph, a model that was loaded beside its original has a number after each scope.
+        unnumbered = [re.sub(r"_\d+$", "", scope) for scope in scopes[-1:]]
+        named = [name for name in inner if name[-1] in scopes] or [name for name in inner if name[-1] in unnumbered]
+        return max(named, key=len, default=(weight.layer,))
 
     holders = [holder_of(weight) for weight in weights]
     known = places.places_in(

@@ -68,6 +68,11 @@ def _not_found(path: Path) -> CheckpointError:
             return damaged(file, "it holds no data")
     if bundle.files(index):
         return CheckpointError(f"{index} is missing. Copy it beside the data.")
+    if path.is_file() and path.suffix.lower() == ".json":
+        return CheckpointError(
+            f"{path} holds no weights. If it is from Keras's to_json, give the weights file, and this one as "
+            "--architecture (architecture= in tfadam.checkpoint.read)."
+        )
     if path.exists():
         return CheckpointError(f"{path} is truncated, or is not a TensorFlow, Keras or safetensors checkpoint.")
     return CheckpointError(f"there is no checkpoint at {path}. Give its prefix, one of its files, or its folder.")
