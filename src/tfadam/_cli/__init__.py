@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tfadam._cli import demo, diff, edit, inspect
+from tfadam._cli import demo, diff, edit, inspect, port
 from tfadam._cli.output import printable
 from tfadam._cli.verify import command as verify_command
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.set_defaults(status_of_error=1)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, verify_command, inspect, diff, edit):
+    for module in (demo, verify_command, port, inspect, diff, edit):
         module.register(commands)
     arguments = parser.parse_args(argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

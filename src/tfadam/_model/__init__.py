@@ -7,7 +7,9 @@ from tfadam._model.outline import Outline, outline_of
 from tfadam._model.reading import StoredModel, ops_of_a_keras_layer, read
 from tfadam._model.records import (
     ActivityPenalty,
+    Distribution,
     Graph,
+    Initializer,
     KerasObject,
     Layer,
     Loss,
@@ -15,6 +17,7 @@ from tfadam._model.records import (
     Node,
     NoGraph,
     Regularizer,
+    VarianceScaling,
     Weight,
     Wiring,
 )
@@ -22,8 +25,10 @@ from tfadam.checkpoint._for_resuming import KerasLayer, LayerName
 
 __all__ = [
     "ActivityPenalty",
+    "Distribution",
     "Evaluation",
     "Graph",
+    "Initializer",
     "KerasLayer",
     "KerasObject",
     "Layer",
@@ -36,6 +41,7 @@ __all__ = [
     "Pass",
     "Regularizer",
     "StoredModel",
+    "VarianceScaling",
     "Weight",
     "Wiring",
     "object_of",

@@ -1,5 +1,6 @@
 """The records of a stored model: its weights, its layers, their calls, and its loss."""
 
+import enum
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ class UnreadableError(Exception):
 
 
 class KerasObject(NamedTuple):
-    """An initializer, a constraint or a loss."""
+    """A constraint or a loss."""
 
     description: str  # the call that makes it
     name: str = ""  # of Keras's own class or function; empty if it is the user's, or unknown
@@ -28,6 +29,32 @@ class KerasObject(NamedTuple):
 
     def __str__(self) -> str:
         return self.description
+
+
+class Distribution(enum.Enum):
+    CONSTANT = enum.auto()
+    UNIFORM = enum.auto()
+    NORMAL = enum.auto()
+    TRUNCATED_NORMAL = enum.auto()  # cut at two deviations
+    ORTHOGONAL = enum.auto()
+    IDENTITY = enum.auto()
+
+
+class VarianceScaling(NamedTuple):
+    """A variance of `scale / fan`."""
+
+    scale: float
+    mode: str  # "fan_in", "fan_out" or "fan_avg"
+    fan: float
+    makes_up_for_the_cut: bool  # whether a truncated normal is widened, so that it has that variance after the cut
+
+
+class Initializer(NamedTuple):
+    name: str  # such as "glorot_uniform"
+    distribution: Distribution | None = None  # None if it is the user's own, or an array
+    mean: float = 0.0
+    spread: float | VarianceScaling = 0.0  # a deviation, half the width of a uniform distribution, or a gain
+    unit_forget_bias: bool = False  # whether an LSTM's forget gate starts from ones instead
 
 
 class Regularizer(NamedTuple):
@@ -48,7 +75,7 @@ class Weight:
     shape: Shape
     dtype: str = "float32"
     trainable: bool = True
-    initializer: KerasObject | None = None
+    initializer: Initializer | None = None
     penalties: list[Regularizer] = field(default_factory=list)
     constraints: list[KerasObject] = field(default_factory=list)
 
@@ -186,6 +213,7 @@ class LossTerm(NamedTuple):
 
     function: KerasObject  # under Keras's name for the function, such as "mean_squared_error"
     weight: float = 1.0
+    finds_the_logits: bool = False  # whether it takes what goes into the output's softmax or sigmoid
 
     @property
     def may_take_logits(self) -> bool:
@@ -194,6 +222,7 @@ class LossTerm(NamedTuple):
 
 
 class Loss(NamedTuple):
-    terms: Mapping[Node, LossTerm]  # by output; one that is not there has none, or one that we do not know
+    terms: Mapping[Node, LossTerm]  # by output; one that is not there has none, or in TensorFlow 1 an unknown one
     description: str
     averages_over_unmasked_steps: bool = True  # before Keras 2.10, the masked ones counted as zeros
+    adds_epsilon_in_logs: bool = False  # whether a binary crossentropy does so, beside clipping the probabilities

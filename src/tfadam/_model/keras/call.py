@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfadam._model import ops
-from tfadam._model.keras import objects
+from tfadam._model.keras import initializers, objects
 from tfadam._model.keras.dialect import Dialect
 from tfadam._model.records import ActivityPenalty, Layer, Node, Weight
 from tfadam._support import json_values
@@ -186,7 +186,7 @@ class LayerCall:
         self.unread_weights.remove(owned)
         weight = owned.weight
         is_penalized = weight.trainable or not self.dialect.is_keras_3
-        weight.initializer = objects.object_of(initializer) if initializer else None
+        weight.initializer = initializers.read(initializer, weight, self.dialect) if initializer else None
         weight.penalties = [penalty] if is_penalized and (penalty := objects.regularizer_of(regularizer)) else []
         weight.constraints = [objects.object_of(constraint)] if constraint else []
         return weight

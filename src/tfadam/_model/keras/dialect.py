@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from tfadam._support import json_values
 from tfadam.checkpoint._for_resuming import Source
 
 _NEWEST = {2: (2, 22, 0), 3: (3, 16, 0)}  # for a file that tells only its generation
@@ -11,13 +12,18 @@ _NEWEST = {2: (2, 22, 0), 3: (3, 16, 0)}  # for a file that tells only its gener
 class Dialect(NamedTuple):
     version: tuple[int, ...]
     is_standalone: bool = False  # Keras 1, or Keras 2 from before it became a part of TensorFlow
+    is_on_theano: bool = False
 
     @classmethod
     def of(cls, source: Source) -> "Dialect":
         numbers = tuple(map(int, re.findall(r"\d{1,4}", source.keras_version)[:3]))
         if len(numbers) < 2:
             return cls.newest(3 if source.is_from_keras_3 else 2)
-        return cls(numbers, is_standalone=numbers < (2, 4) and not source.keras_version.endswith("tf"))
+        return cls(
+            numbers,
+            is_standalone=numbers < (2, 4) and not source.keras_version.endswith("tf"),
+            is_on_theano=json_values.as_text(source.attributes.get("", {}).get("backend")) == "theano",
+        )
 
     @classmethod
     def newest(cls, generation: int) -> "Dialect":

@@ -55,8 +55,10 @@ class StoredSide:
 
     def _add(self, node: Node) -> None:
         keys = [weight.key for weight in node.layer.weights.values()]
-        if isinstance(node.op, ops.Normalization) and all(key in self._skipped for key in keys):
-            keys = []  # without its statistics, it is a rescaling that a loader may do
+        # A loader may do the rescaling, and a model that takes only an attention's scores has no use for its values.
+        may_be_left_out = isinstance(node.op, ops.Normalization) or node.layer.part == "value"
+        if may_be_left_out and all(key in self._skipped for key in keys):
+            keys = []
         for key in keys:
             if key not in self.bits:
                 self.bits[key] = 1 << len(self._keys)

@@ -103,7 +103,9 @@ def _named_or_under(entry: str, groups: Sequence[_Group]) -> list[_Group]:
 
 def _stored_under(entry: str, stored: StoredModel) -> list[WeightGroup]:
     """An entry may be as the keys have it, or as `inspect --model` shows it."""
-    keys = {weight.key for layer in stored.layers if _is_under(layer.name, entry) for weight in layer.weights.values()}
+    layers = [each for each in stored.layers if each.name == entry and each.weights]
+    layers = layers or [each for each in stored.layers if _is_under(each.name, entry)]
+    keys = {weight.key for layer in layers for weight in layer.weights.values()}
     return _named_or_under(entry, stored.groups) or [each for each in stored.groups if each.tensor_names()[0] in keys]
 
 

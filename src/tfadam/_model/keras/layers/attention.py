@@ -1,6 +1,7 @@
 """Attention layers."""
 
 from tfadam._model import ops
+from tfadam._model.keras import initializers
 from tfadam._model.keras.call import LayerCall, MaskedTensor, NotKnownError, tensors_in
 from tfadam._model.keras.layers.core import zeroed
 from tfadam._model.keras.layers.registry import layer
@@ -33,6 +34,8 @@ def _multi_head_attention(call: LayerCall) -> list[MaskedTensor]:
         raise NotKnownError(f"it has attention_axes={axes}")
     if len(weights["output"]["kernel"].shape) != 3:
         raise NotKnownError(f"it has output_shape={call.setting('output_shape')}")
+    for part, own in weights.items():
+        initializers.count_fans_by_axes(own["kernel"], [0, 1] if part == "output" else [0], call.dialect)
 
     masks = {}
     for name, tensor in tensors.items():

@@ -30,6 +30,8 @@ def _padding(call: LayerCall) -> str:
 
 @layer(r"(Depthwise|Separable|)Conv(?:olution)?([123])D(Transpose|)")
 def _convolution(call: LayerCall, prefix: str, dimensions: str, transpose: str) -> Node:
+    if call.dialect.is_on_theano:
+        raise NotKnownError("Theano ran it, which flips a kernel and pads in its own way")
     rank = int(dimensions)
     call.sizes("filters", "kernel_size", "nb_row", "nb_col", "groups", "depth_multiplier", "use_bias")
     accounts_for_compression(call)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from tfadam._model import ops
-from tfadam._model.keras import objects
+from tfadam._model.keras import initializers, objects
 from tfadam._model.keras.call import LayerCall, MaskedTensor, NotKnownError
 from tfadam._model.keras.layers.registry import ALWAYS, IN_KERAS_3, build, layer, penalize_activity
 from tfadam._model.ops.activations import MASKED_SCORE
@@ -50,6 +50,9 @@ def _einsum_dense(call: LayerCall) -> Node:
     if not equation.endswith(bias_axes):
         raise NotKnownError(f"it has bias_axes={bias_axes!r}")
     weights = call.weights("kernel", optional=["bias"])
+    _, of_kernel, of_output = equation.replace("->", ",").split(",")
+    input_axes = [axis for axis, letter in enumerate(of_kernel) if letter not in of_output]
+    initializers.count_fans_by_axes(weights["kernel"], input_axes, call.dialect)
     return activated(call, call.apply(ops.EinsumDense(equation), call.x, weights=weights))
 
 

@@ -72,4 +72,4 @@ def augmentation_of(call: LayerCall, kind: str) -> ops.Augmentation:
     for name, value in settings.items():
         if name.endswith("factor") and isinstance(value, (int, float)):
             settings[name] = (value, value) if kind == "RandomContrast" else (-value, value)
-    return ops.Augmentation(kind, settings)
+    return ops.Augmentation(kind, settings, flips_both_or_none=call.dialect.since(3, 6))

@@ -8,7 +8,7 @@ from tfadam._model.keras.call import LayerCall, MaskedTensor, NotKnownError, ten
 from tfadam._model.keras.layers.registry import build, layer
 from tfadam._model.ops import DropoutMasks
 from tfadam._model.ops.recurrent import SIGMOID, TANH
-from tfadam._model.records import KerasObject
+from tfadam._model.records import Distribution, Initializer
 from tfadam.checkpoint._for_resuming import as_call
 
 _OF_THE_LOOP = (
@@ -74,9 +74,9 @@ def _recurrent(call: LayerCall, cudnn: str, cell: str) -> list[MaskedTensor]:
     if len(first_states) not in (0, op.state_count):
         raise NotKnownError(f"it takes {len(first_states)} states")
     weights = call.weights("kernel", "recurrent_kernel", optional=["bias"])
-    if call.unshown_setting("unit_forget_bias") and "bias" in weights and not cudnn:
-        given = weights["bias"].initializer or KerasObject("Zeros()", "Zeros")
-        weights["bias"].initializer = given._replace(settings={**given.settings, "unit_forget_bias": True})
+    if call.unshown_setting("unit_forget_bias") and "bias" in weights:
+        given = weights["bias"].initializer or Initializer("zeros", Distribution.CONSTANT)
+        weights["bias"].initializer = given._replace(unit_forget_bias=True)
 
     results = call.apply(op, x, *first_states, weights=weights, mask=mask)
     sequence, *states = (call.apply(ops.Item(number), results) for number in range(1 + op.state_count))

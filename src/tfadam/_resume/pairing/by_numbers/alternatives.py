@@ -110,10 +110,11 @@ def _with_other_endings(searcher: Searcher, best: Attempt) -> Iterator[Rules]:
         return sorted(math.prod(stored.shapes[key]) for key in stored.keys_in(keys))
 
     ends = dict.fromkeys(stored.upstream[node] for node in stored.graph.outputs)
+    named = stored.set_of(searcher.question.corrections.named_keys)
     for output in best.result.endings:
         own = best.walk.upstream[output]
-        for keys in ends:
-            if keys != own and keys.bit_count() == own.bit_count() and sizes(keys) == sizes(own):
+        for keys in (each for each in ends if each != own and is_within(own & named, each)):
+            if keys.bit_count() == own.bit_count() and sizes(keys) == sizes(own):
                 yield Rules(
                     allowed={layer: keys for layer, taken in best.keys_by_layer.items() if is_within(taken, own)}
                 )

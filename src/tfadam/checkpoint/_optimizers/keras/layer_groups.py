@@ -101,7 +101,7 @@ def _chains(source: Source, groups: Mapping[str, list[str]], orders_by_names: bo
     """Returns a chain for each class of layer."""
     configured = _configured_layers(source.keras_model)
     by_class: dict[Hashable, Chain] = defaultdict(list)
-    keys_by_layer = _trainable_keys_by_layer(source, groups)
+    keys_by_layer = _trainable_keys_by_layer(source, groups, configured)
     for path in sorted(keys_by_layer, key=_in_natural_order):
         keys = keys_by_layer[path]
         around = _holders(path, configured)
@@ -116,13 +116,17 @@ def _chains(source: Source, groups: Mapping[str, list[str]], orders_by_names: bo
     ]
 
 
-def _trainable_keys_by_layer(source: Source, groups: Mapping[str, list[str]]) -> dict[LayerPath, list[str]]:
+def _trainable_keys_by_layer(
+    source: Source, groups: Mapping[str, list[str]], configured: Mapping[LayerPath, Configured]
+) -> dict[LayerPath, list[str]]:
     parts: dict[LayerPath, list[tuple[int, list[str]]]] = defaultdict(list)
     for group, all_keys in groups.items():
         path = _path_of(group)
         names = [step.name for step in path]
         keys = [key for key in all_keys if source.tensors[key].is_float]
-        keys = keys[: len(keys) - untrained.untrained_at_the_end(names, len(keys))]
+        wrapped = configured[path[:-1]].layer.wrapped if path[:-1] in configured else None
+        classes = [*names, _plain(wrapped.class_name)] if wrapped else names
+        keys = keys[: len(keys) - untrained.untrained_at_the_end(classes, len(keys))]
         if not keys:
             continue
         depth = next((depth for depth, name in enumerate(names) if name in _SUBLAYERS), len(path))

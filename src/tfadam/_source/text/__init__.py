@@ -1,0 +1,1 @@
+"""Python's own rules: literals, identifiers, statements and lines. Nothing here knows of models."""

@@ -1,0 +1,1 @@
+"""What only training needs: initializers, penalties, constraints and the loss."""
