@@ -101,13 +101,22 @@ class Call:
         result = self.tensor(self.new_variable(), order)
         shape = result.shape[1:] if type_.rank and type_.is_float and result.is_whole else ()
         aside = shown(literal(shape)) if len(shape) > 1 and None not in shape else ""
-        self.body.assign(result.code, expression, remark, aside, is_major or len(self.all_calls) > 1)
+        self.body.assign(
+            result.code,
+            expression,
+            remark,
+            aside,
+            is_major or len(self.all_calls) > 1,
+            leads=self.node.op.name == "pad",
+        )
         return result
 
     def new_variable(self) -> Code:
         node, consumers = self.node, self.findings.wiring.consumers[self.node]
         is_one_of_several = len(self.findings.ends) > 1 and node in self.findings.ends
-        is_a_branch = is_one_of_several or any(each.op.name == "concatenate" for each in consumers)
+        is_a_branch = is_one_of_several or any(
+            each.op.name == "concatenate" and len(each.inputs) > 2 for each in consumers
+        )
         is_no_data = node.type.dtype == "bool" or node.type.shape == ()
         return self.body.variable(variable_name(node), keeps_its_name=is_a_branch or is_no_data)
 

@@ -102,7 +102,7 @@ class ModelClass:
         key = weights or (layer.path, layer.part, suffix, module.constructor)
         if key not in self._attributes:
             name = self._new_attribute(layer, suffix)
-            parameters = [each for each in module.parameters if "running_" not in each.name]
+            parameters = [each for each in module.parameters if not each.is_a_statistic]
             self._attributes[key] = attribute = _Attribute(
                 name, module.constructor, self._initialized(module), module.remark, [x.weight for x in parameters]
             )

@@ -14,6 +14,7 @@ class Parameter(NamedTuple):
     merged_shape: Shape | None = None  # where torch has several of those as one
     is_whole: bool = True  # False if torch splits the weight, or packs it with others
     starts_from: float | None = None  # where torch fills it with one number
+    is_a_statistic: bool = False  # which no optimizer would train
 
     @classmethod
     def as_it_is(cls, weight: Weight, name: str, starts_from: float | None = None) -> "Parameter":

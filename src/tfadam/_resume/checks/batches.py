@@ -56,10 +56,15 @@ def _batch_size(found: Correspondence) -> int:
         return declared
     # Over two numbers, a norm gives 1 and -1 whatever they are.
     has_few_numbers = any(
-        isinstance(node.op, ops.MovingStatistic) or (isinstance(node.op, ops.BatchNorm) and (node.type.rank or 0) < 4)
+        isinstance(node.op, ops.MovingStatistic) or (isinstance(node.op, ops.BatchNorm) and _has_few_places(node))
         for node in nodes
     )
     return 4 if has_few_numbers else 2
+
+
+def _has_few_places(node: Node) -> bool:
+    shape = node.type.shape or ()
+    return len(shape) < 4 or set(shape[1:-1]) == {1}
 
 
 def _with_a_batch_of(size: int, found: Correspondence) -> list[Array]:

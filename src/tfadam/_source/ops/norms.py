@@ -19,7 +19,10 @@ _IN_TORCH = {
 
 def _module(call: Call, constructor: str, has: tuple[str, ...], remark: str = "") -> Module:
     """`has` lists which of gamma and beta torch's module has. Those that the run had not are frozen."""
-    parameters = [Parameter.as_it_is(weight, *_IN_TORCH[role]) for role, weight in call.weights.items()]
+    parameters = [
+        Parameter.as_it_is(weight, *_IN_TORCH[role])._replace(is_a_statistic=role.startswith("moving"))
+        for role, weight in call.weights.items()
+    ]
     lacking = [_IN_TORCH[role][0] for role in has if role not in call.weights]
     setup = [f"layer.{name}.requires_grad_(False)  # the run's had none" for name in lacking]
     return Module(constructor, parameters, remark, setup, kind="norm")
@@ -116,6 +119,5 @@ def _normalization(call: Call, op: ops.Normalization) -> Tensor:
     if op.axes and (x.order is not None or op.axes != (-1,)):
         sizes = dict(zip((x.dim(axis) % x.rank for axis in op.axes), shape))
         shape = tuple(sizes.get(dim, 1) for dim in range(min(sizes), x.rank))
-    parameters = [Parameter.as_it_is(call.weights[f"moving_{name}"], name) for name in ("mean", "variance")]
-    module = call.module(Module(invocation("Normalization", shape), parameters, kind="norm"))
+    module = call.module(Module(invocation("Normalization", shape)))
     return call.result(invocation(module, x.code), x.order)

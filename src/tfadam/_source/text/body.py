@@ -24,7 +24,8 @@ class _Step:
     remark: str = ""  # which its line always has
     aside: str = ""  # which its line has if there is no remark, and if the line before had another
     is_major: bool = False  # a line has at most one of these
-    operations: int = 1
+    operations: int = 1  # leaving out those before the major one
+    leads: bool = False  # whether it belongs to the step after it, as a padding does
 
     @property
     def defined(self) -> list[str]:
@@ -63,8 +64,16 @@ class Body:
     def parameters(self) -> list[str]:
         return list(self._fixed.values())
 
-    def assign(self, targets: str, expression: str, remark: str = "", aside: str = "", is_major: bool = False) -> None:
-        self._steps.append(_Step(targets, expression, remark, aside, is_major))
+    def assign(
+        self,
+        targets: str,
+        expression: str,
+        remark: str = "",
+        aside: str = "",
+        is_major: bool = False,
+        leads: bool = False,
+    ) -> None:
+        self._steps.append(_Step(targets, expression, remark, aside, is_major, leads=leads))
 
     def once(self, expression: str, like: str) -> Code:
         """Returns a variable for an expression without side effects, named after the variable `like`."""
@@ -113,7 +122,11 @@ class Body:
         is_only_returned = user.expression == step.targets
         if (user.is_major and step.is_major) or (user.remark and step.remark):
             return False
-        if not is_only_returned and (step.remark or user.operations + step.operations > _MOST_IN_A_LINE):
+        if user.is_major or user.leads:
+            has_room = step.operations == 1 and not step.is_major
+        else:
+            has_room = user.operations + step.operations <= _MOST_IN_A_LINE
+        if not is_only_returned and (step.remark or not has_room):
             return False
         expression = _substituted(user.expression, step.targets, step.expression)
         length = len(_VARIABLE.sub(lambda found: self._hints[found[0]][:12], expression))
@@ -121,8 +134,8 @@ class Body:
             return False
         user.expression = expression
         user.remark = user.remark or step.remark
+        user.operations += 0 if user.is_major else step.operations
         user.is_major |= step.is_major
-        user.operations += step.operations
         return True
 
     def _named(self, steps: Sequence[_Step]) -> dict[str, str]:
