@@ -18,6 +18,7 @@ from tfadam._state import Array
 from tfadam._support.graphs import inputs_first
 
 Values: TypeAlias = dict[Value, Any]  # None for one that could not be computed
+_SURELY_THE_CLOSEST = 0.01  # of the tolerance
 
 
 class Verdict(enum.Enum):
@@ -138,7 +139,7 @@ class Walk:
         if ours.dtype.kind != "f":
             return Verdict.NO_COUNTERPART
         size, least, greatest = agreement.extent(ours)
-        is_any_known = False
+        is_any_known, least_distance = False, np.inf
         for node in nodes:
             if (extent := self._extent(node)) is None:
                 continue
@@ -147,9 +148,14 @@ class Walk:
             if size == extent[0] and max(abs(least - extent[1]), abs(greatest - extent[2])) <= allowed:
                 theirs = self.evaluation.value(node)
                 if theirs is not None and (found := agreement.in_any_order(ours, theirs, allowed)):
-                    values[value] = found.stored_numbers
-                    self.partners[value] = Partner(node, found.axes)
-                    return Verdict.AGREES
+                    # Two activations of one tensor may both be within the tolerance, so the closer one counts.
+                    if (distance := agreement.distance(ours, found.stored_numbers)) < least_distance:
+                        least_distance, values[value] = distance, found.stored_numbers
+                        self.partners[value] = Partner(node, found.axes)
+                    if distance <= allowed * _SURELY_THE_CLOSEST:
+                        break
+        if least_distance < np.inf:
+            return Verdict.AGREES
         return Verdict.DIFFERS if is_any_known else Verdict.NOT_COMPUTABLE
 
     def _extent(self, node: Node) -> tuple[int, float, float] | None:
