@@ -129,7 +129,7 @@ def test_the_index_of_a_prefix_that_ends_in_a_slash():
         ("2.2.4", {"clipnorm": 1.0}, {"global_clipnorm": 1.0}, False),
         ("2.3.1", {"clipnorm": 1.0, "clipvalue": 0.5}, {"global_clipnorm": 1.0, "clipvalue": 0.5}, True),
         ("2.2.4-tf", {"clipnorm": 1.0}, {"clipnorm": 1.0}, True),
-        ("2.3.0-tf", {"clipnorm": 1.0}, {"clipnorm": 1.0}, False),
+        ("2.3.0-tf", {"clipnorm": 1.0}, {"clipnorm": 1.0}, True),
         ("2.4.0", {"clipnorm": 1.0, "clipvalue": 0.5}, {"clipnorm": 1.0, "clipvalue": 0.5}, True),
         ("2.11.0", {"clipnorm": 1.0, "clipvalue": 0.5}, {"clipnorm": 1.0, "clipvalue": 0.5}, False),
     ],

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tfadam._model import ops
 from tfadam._model.keras import reader as keras_reader
 from tfadam._model.keras.call import OwnedWeight
@@ -50,7 +52,7 @@ class StoredModel:
 
 def read(contents: Contents) -> StoredModel:
     source = contents.source
-    found = in_files.variables_in(contents)
+    found = _without_copies(contents, in_files.variables_in(contents))
     weights = _weights(contents, found)
     by_layer: dict[LayerName, list[OwnedWeight]] = defaultdict(list)
     for each in found:
@@ -85,6 +87,24 @@ def read(contents: Contents) -> StoredModel:
 def ops_of_a_keras_layer(layer: KerasLayer) -> list[ops.Op]:
     """Returns what a layer of today's Keras that has no weights consists of."""
     return [each.op for each in keras_reader.read_alone(layer, [], Dialect.newest(3))]
+
+
+def _without_copies(contents: Contents, found: Sequence[Variable]) -> Sequence[Variable]:
+    """An .h5 stores a layer once for each model that shares it. Two that train apart do not keep the same bits."""
+    source = contents.source
+    if source.naming is not Naming.KERAS_H5 or not source.config:
+        return found
+    by_name: dict[LayerName, dict[LayerName, list[Variable]]] = defaultdict(lambda: defaultdict(list))
+    for each in found:
+        by_name[each.place.graph_name[-1:]][each.place.graph_name].append(each)
+    weights, copies = _weights(contents, found), set[str]()
+    for first, *others in (layers.values() for layers in by_name.values() if len(layers) > 1):
+        arrays = [source.tensors[each.name].load() for each in first]
+        if any(weights[each.name].trainable and len(np.unique(array)) > 2 for each, array in zip(first, arrays)):
+            for other in (each for each in others if len(each) == len(first)):
+                if all(np.array_equal(source.tensors[x.name].load(), array) for x, array in zip(other, arrays)):
+                    copies.update(each.name for each in other)
+    return [each for each in found if each.name not in copies]
 
 
 def _weights(contents: Contents, found: Sequence[Variable]) -> dict[str, Weight]:

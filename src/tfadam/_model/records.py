@@ -214,6 +214,7 @@ class LossTerm(NamedTuple):
     function: KerasObject  # under Keras's name for the function, such as "mean_squared_error"
     weight: float = 1.0
     finds_the_logits: bool = False  # whether it takes what goes into the output's softmax or sigmoid
+    is_in_doubt: bool = False  # whether the file may also be from a version that did not find them
 
     @property
     def may_take_logits(self) -> bool:

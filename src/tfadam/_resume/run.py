@@ -148,6 +148,7 @@ def points_of_training(
     yield from checked.points
     yield from training.of_padding_rows(stored, port, pairing, frozen, checked.compared)
     yield from training.of_the_file(contents)
+    yield from training.of_the_loss(stored)
     yield from training.of_other_optimizers(contents, pairing, state)
     yield from penalties.of_weights(stored, pairing, port, frozen)
     yield from () if checked.has_the_added_losses else penalties.of_activity(stored, pairing)

@@ -8,7 +8,7 @@ from tfadam.checkpoint._edits.rename import new_keys, rename
 from tfadam.checkpoint._edits.reset import reset
 from tfadam.checkpoint._edits.strip import strip
 from tfadam.checkpoint._optimizers.inventory import AdamRecord
-from tfadam.checkpoint._read import Contents, contents_of
+from tfadam.checkpoint._read import Contents, contents_of, record_of
 from tfadam.checkpoint._survey import Survey, UpdateGap
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "difference",
     "new_keys",
     "parse_destination",
+    "record_of",
     "rename",
     "reset",
     "strip",

@@ -1,10 +1,12 @@
 """The bare operations in a Keras model, such as `x + y`: Keras 3's ops, and the layers that Keras 2 puts around one."""
 
+import base64
 from typing import Any
 
 from tfadam._model import ops
 from tfadam._model.keras import objects
 from tfadam._model.keras.call import LayerCall, MaskedTensor, NotKnownError, tensors_in
+from tfadam._model.ops import shapes
 from tfadam._model.ops.primitive import ELEMENTWISE
 from tfadam._model.records import Node
 from tfadam._support import json_values
@@ -13,6 +15,7 @@ _WRAPPERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer", "InstanceMeth
 # The keywords under which operands may come, in the order of their positions.
 _OPERANDS = (
     "condition", "x", "x1", "features", "logits", "input", "input_tensor", "tensor", "values", "t", "a", "y", "x2", "b",
+    "value", "bias",
 )  # fmt: skip
 # Names are in lower case here, and without underscores.
 _WITHOUT_ATTRIBUTES = {
@@ -34,11 +37,20 @@ _WITH_ATTRIBUTES: dict[str, tuple[str, dict[str, str]]] = {
     "concat": ("concatenate", {"axis": "axis"}),
     "concatenate": ("concatenate", {"axis": "axis"}),
     "stack": ("stack", {"axis": "axis"}),
+    "pad": ("pad", {"paddings": "widths"}),
     "cast": ("cast", {"dtype": "dtype"}),
     "broadcastto": ("broadcast_to", {"shape": "shape"}),
     "depthtospace": ("depth_to_space", {"block_size": "block_size"}),
     "matmul": ("matmul", {"transpose_a": "transpose_a", "transpose_b": "transpose_b"}),
 }
+# Of the ops that TensorFlow 2.0 to 2.3 stored: what the last operand is, and what the attributes are.
+_LAST_OPERANDS = {
+    **dict.fromkeys(("Sum", "Mean", "Max", "Min", "ExpandDims", "ConcatV2"), "axis"),
+    "Reshape": "shape", "Transpose": "perm", "Pad": "paddings",
+}  # fmt: skip
+_FLOATS = {"DT_HALF": "float16", "DT_FLOAT": "float32", "DT_DOUBLE": "float64"}
+_KEYWORDS = {"keep_dims": "keepdims", "squeeze_dims": "axis", "DstT": "dtype"}
+_WITHOUT_EFFECT = {"T", "Tidx", "Tdim", "Tperm", "Tshape", "Tpaddings", "SrcT", "N", "_cloned"}
 _ACTIVATIONS = {"logsoftmax": "log_softmax", "leakyrelu": "leaky_relu", "hardsigmoid": "hard_sigmoid"}
 
 
@@ -66,15 +78,33 @@ def build(call: LayerCall) -> list[MaskedTensor]:
 
 
 def _of_a_node_def(call: LayerCall) -> tuple[str, list[Any]]:
-    """Returns the op that TensorFlow 2.0 to 2.3 stored, with its constants in their places."""
+    """Returns the op that TensorFlow 2.0 to 2.3 stored, and its operands. All else becomes keywords of the call."""
     node_def = json_values.as_object(call.unshown_setting("node_def"))
-    if json_values.as_object(node_def.get("attr")).keys() - {"T", "_cloned"}:
-        raise NotKnownError(f"its op {node_def.get('op')} has attributes")
+    op = call.shown["op"] = node_def["op"]
     operands: list[Any] = call.tensors
-    for position, value in sorted(json_values.as_object(call.unshown_setting("constants")).items()):
-        operands.insert(int(position), value)
-    call.shown["op"] = node_def["op"]
-    return node_def["op"], operands
+    constants = json_values.as_object(call.unshown_setting("constants"))
+    for position in sorted(constants, key=int):
+        operands.insert(int(position), constants[position])
+    attributes = {name: _attribute(value) for name, value in json_values.as_object(node_def.get("attr")).items()}
+    if op == "StridedSlice":
+        x, *bounds = operands
+        masks = {name: value for name, value in attributes.items() if name.endswith("_mask")}
+        return "subscript", [x, *shapes.index_of_a_strided_slice(*bounds, **masks)]
+    if op in _LAST_OPERANDS:
+        call.unread_keywords[_LAST_OPERANDS[op]] = operands.pop()
+    for name in attributes.keys() - _WITHOUT_EFFECT:
+        call.unread_keywords[_KEYWORDS.get(name, name)] = attributes[name]
+    return op.removesuffix("V2"), operands
+
+
+def _attribute(serialized: object) -> Any:
+    """Returns the value of a protocol buffer that is spelled in JSON."""
+    ((kind, value),) = json_values.as_object(serialized).items()
+    if kind == "list":
+        return tuple(map(int, value.get("i", ()))) or None
+    if kind == "type":
+        return _FLOATS.get(value, value.removeprefix("DT_").lower())
+    return int(value) if kind == "i" else base64.b64decode(value).decode() if kind == "s" else value
 
 
 def _given(call: LayerCall, name: str, default: Any = None) -> Any:
@@ -91,6 +121,13 @@ def _node(call: LayerCall, name: str, operands: list[Any]) -> Node:
         index += [value for keyword in ("slice_spec", "key") if (value := _given(call, keyword)) is not None]
         (key,) = index
         return call.primitive("subscript", x.node, index=tuple(map(_index, key if isinstance(key, tuple) else [key])))
+    if name == "subscript":
+        x, *index = operands
+        return call.primitive("subscript", x.node, index=tuple(index))
+    if name == "biasadd" and call.keyword("data_format") in (None, "NHWC"):
+        return call.primitive("add", *map(call.constant, operands))
+    if name == "l2normalize" and (axis := _given(call, "axis")) is not None:
+        return call.primitive("unit_norm", call.x, axis=axis)
     if name in ("identity", "stopgradient"):
         return call.apply(ops.Identity() if name == "identity" else ops.StopGradient(), *map(call.constant, operands))
     if name in ("clip", "clipbyvalue"):

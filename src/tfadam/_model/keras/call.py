@@ -137,9 +137,17 @@ class LayerCall:
         value = self.unshown_setting(name)
         if value is None and default is _REQUIRED:
             raise NotKnownError(f"it has no {name}")
+        if value is not None and type(default) in (int, float):
+            _check_is_numeric(name, value)
         if value is not None:
             self.shown[name] = value
         return default if value is None else value
+
+    def number(self, name: str) -> Any:
+        """Returns a setting that must be there, and be one number or several."""
+        value = self.setting(name)
+        _check_is_numeric(name, value)
+        return value
 
     def unshown_setting(self, name: str) -> Any:
         stored_name = name if name in self.layer.config else _KERAS_1_SPELLINGS.get(name, name)
@@ -228,6 +236,11 @@ class LayerCall:
                 raise NotKnownError(f"it is called with {name}")
         if self.unread_weights:
             raise NotKnownError(f"it has the weight {self.unread_weights[0].weight.key!r}")
+
+
+def _check_is_numeric(name: str, value: object) -> None:
+    if np.asarray(value).dtype.kind not in "biuf":
+        raise NotKnownError(f"its {name} is no number")
 
 
 def tensors_in(value: object) -> list[MaskedTensor]:

@@ -13,14 +13,17 @@ class Dialect(NamedTuple):
     version: tuple[int, ...]
     is_standalone: bool = False  # Keras 1, or Keras 2 from before it became a part of TensorFlow
     is_on_theano: bool = False
+    may_be_2_3: bool = False  # TensorFlow 2.3 calls its Keras 2.4.0, as TensorFlow 2.4 does
 
     @classmethod
     def of(cls, source: Source) -> "Dialect":
         numbers = tuple(map(int, re.findall(r"\d{1,4}", source.keras_version)[:3]))
         if len(numbers) < 2:
             return cls.newest(3 if source.is_from_keras_3 else 2)
+        is_2_3 = _is_from_tensorflow_2_3(source) if numbers == (2, 4, 0) else False
         return cls(
-            numbers,
+            (2, 3, 0) if is_2_3 else numbers,
+            may_be_2_3=is_2_3 is None,
             is_standalone=numbers < (2, 4) and not source.keras_version.endswith("tf"),
             is_on_theano=json_values.as_text(source.attributes.get("", {}).get("backend")) == "theano",
         )
@@ -62,3 +65,14 @@ class Dialect(NamedTuple):
     @property
     def hard_sigmoid_slope(self) -> float:
         return 1 / 6 if self.is_keras_3 else 0.2
+
+
+def _is_from_tensorflow_2_3(source: Source) -> bool | None:
+    """Returns None if the file does not tell. Only 2.3 keeps metrics as they were given, and 2.4 by output."""
+    if source.keras_model.name.startswith("functional_"):
+        return True
+    metrics = source.training.get("metrics")
+    if not metrics:
+        return None
+    by_output = json_values.as_list(metrics)
+    return not (by_output and all(isinstance(x, list) and str not in map(type, x) for x in by_output))

@@ -83,7 +83,9 @@ def _term(serialized: object, weight: float, output: Node, dialect: Dialect) -> 
         name = ""
     settings = {key: value for key, value in stored.settings.items() if key not in ("name", "fn", "dtype")}
     function = KerasObject(_in_words(serialized), name, settings)
-    return LossTerm(function, weight, _finds_the_logits(function, output, dialect))
+    finds_the_logits = _finds_the_logits(function, output, dialect)
+    in_2_3 = _finds_the_logits(function, output, dialect._replace(version=(2, 3, 0)))
+    return LossTerm(function, weight, finds_the_logits, is_in_doubt=dialect.may_be_2_3 and finds_the_logits != in_2_3)
 
 
 def _finds_the_logits(function: KerasObject, output: Node, dialect: Dialect) -> bool:

@@ -17,6 +17,7 @@ _ACTIVATIONS = {
     "log_softmax_v2": ops.Activation("log_softmax"),
     "exp": ops.Activation("exponential"),
 }
+_NO_MODULE = "builtins"  # what a .keras file long stated for every function, Keras's losses included
 
 
 def is_keras_own(serialized: object) -> bool:
@@ -29,7 +30,8 @@ def activation_named(serialized: object, dialect: Dialect) -> ops.Activation | N
     """Returns None for a function that is unknown, or the user's."""
     outer = json_values.as_object(serialized)
     name = outer.get("config") if outer.get("class_name") == "function" else serialized
-    if not isinstance(name, str) or not is_keras_own(serialized):
+    is_of_tensorflow = name in ("softmax_v2", "log_softmax_v2") and outer.get("module") == _NO_MODULE
+    if not isinstance(name, str) or not (is_keras_own(serialized) or is_of_tensorflow):
         return None
     if name == "gelu" and str(outer.get("module")).startswith(("keras.ops", "keras.src.ops")):
         return ops.Activation("gelu_by_tanh")
@@ -40,7 +42,7 @@ def activation_named(serialized: object, dialect: Dialect) -> ops.Activation | N
 
 def object_of(serialized: object) -> KerasObject:
     name, config = class_and_config(serialized)
-    if not is_keras_own(serialized):
+    if not is_keras_own(serialized) and json_values.as_object(serialized).get("module") != _NO_MODULE:
         return KerasObject(as_call(serialized))
     return KerasObject(as_call(serialized), name, {key: json_values.plain_value(each) for key, each in config.items()})
 

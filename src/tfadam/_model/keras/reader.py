@@ -3,11 +3,11 @@
 import dataclasses
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tfadam._model import ops
-from tfadam._model.keras import bare_ops, layers, losses
+from tfadam._model.keras import bare_ops, input_shapes, layers, losses
 from tfadam._model.keras.call import Findings, LayerCall, MaskedTensor, NotKnownError, OwnedWeight, Site, tensors_in
 from tfadam._model.keras.dialect import Dialect
 from tfadam._model.records import DEEPEST_NESTING, MOST_NODES, Graph, Layer, Loss, Node, UnreadableError
@@ -35,27 +35,30 @@ def read(source: Source, weights: Mapping[LayerName, Sequence[OwnedWeight]]) -> 
     if not model.is_graph:
         raise UnreadableError("it is a model of your own class, whose code is not stored")
     dialect = Dialect.of(source)
-    reader = _ConfigReader(weights, dialect)
     try:
-        outputs = reader.model(model, Site(), arguments=None)
-        nodes = [each.node for each in outputs]
-        loss = losses.read(source.training, nodes, _output_names(model), dialect)
+        graph = _graph(model, _ConfigReader(model, weights, dialect))
+        if not model.is_functional and (shape := input_shapes.implied(graph)):
+            graph = _graph(model, _ConfigReader(model, weights, dialect, input_shape=shape))
+        return graph, losses.read(source.training, graph.outputs, _output_names(model), dialect)
     except _RAISED_BY_A_STRANGE_CONFIG as error:
         raise UnreadableError(f"its configuration is not one that Keras writes ({error!r:.80})") from None
-    graph = Graph(
+
+
+def _graph(model: KerasLayer, reader: "_ConfigReader") -> Graph:
+    outputs = reader.model(model, Site(), arguments=None)
+    return Graph(
         inputs=reader.inputs,
-        outputs=nodes,
+        outputs=[each.node for each in outputs],
         output_masks={each.node: each.mask for each in outputs if each.mask},
         activity_penalties=reader.findings.activity_penalties,
         name=model.name,
         dtype_policy=next((each for _, layer in model.walk() if (each := _policy(layer)) != "float32"), "float32"),
     )
-    return graph, loss
 
 
 def read_alone(layer: KerasLayer, weights: Sequence[OwnedWeight], dialect: Dialect) -> list[Layer]:
     """Returns what one layer consists of, in a model that does not tell how its layers are connected."""
-    reader = _ConfigReader({(layer.name,): weights}, dialect)
+    reader = _ConfigReader(layer, {(layer.name,): weights}, dialect)
     x = MaskedTensor(Node(Layer((), ops.Input())))
     outputs = reader.layer(layer, Site(), Arguments([x], {}))
     return [node.layer for node in inputs_first([each.node for each in outputs], lambda node: node.operands)]
@@ -72,7 +75,8 @@ def _policy(layer: KerasLayer) -> str:
     """Returns the name of the dtype policy in which a layer with weights computes."""
     stored = layer.config.get("dtype") if any(name.endswith("initializer") for name in layer.config) else None
     config = json_values.as_object(json_values.as_object(stored).get("config"))
-    return json_values.as_text(stored) or config.get("name") or config.get("mode") or "float32"
+    names = stored, config.get("name"), config.get("mode")
+    return next(filter(None, map(json_values.as_text, names)), "float32")
 
 
 def _as_type(shape: object, dtype: str = "float32") -> ops.TensorType:
@@ -82,12 +86,18 @@ def _as_type(shape: object, dtype: str = "float32") -> ops.TensorType:
 
 
 class _ConfigReader:
-    def __init__(self, weights: Mapping[LayerName, Sequence[OwnedWeight]], dialect: Dialect) -> None:
+    def __init__(
+        self,
+        model: KerasLayer,
+        weights: Mapping[LayerName, Sequence[OwnedWeight]],
+        dialect: Dialect,
+        input_shape: ops.Sizes | None = None,
+    ) -> None:
+        self._input_shape = input_shape  # of a Sequential, in place of the one that it states
         self.findings = Findings(dialect)
         self.inputs: list[Node] = []
         self._weights = weights
-        self._with_weights = {path[:depth] for path in weights for depth in range(len(path) + 1)}
-        self._first_paths: dict[object, LayerName] = {}  # of the layers that several models share
+        self._first_paths = _paths_of_shared_layers(model, weights)
         self._calls: Counter[LayerName] = Counter()
         self._count = 0
         self._latest_mode: bool | None = None
@@ -99,7 +109,7 @@ class _ConfigReader:
         if model.is_functional:
             return self._functional(model, site, arguments)
         if arguments is None:
-            arguments = [self._input(model.layers[0], model.config.get("build_input_shape") or model.input_shape)]
+            arguments = [self._input(_first_layer(model), model.config.get("build_input_shape") or model.input_shape)]
         tensors = tensors_in(arguments)
         for layer in model.layers:
             if layer.class_name != "InputLayer":
@@ -114,7 +124,9 @@ class _ConfigReader:
         is_own_layer = layer.class_name == "InputLayer"
         dtype = json_values.as_text(config.get("dtype")) if is_own_layer else ""
         name = layer.name if is_own_layer else f"{layer.name}_input"
-        node = Node(Layer((name,), ops.Input(), kind="Input"), type=_as_type(shape, dtype), call=(0,))
+        node = Node(
+            Layer((name,), ops.Input(), kind="Input"), type=_as_type(self._input_shape or shape, dtype), call=(0,)
+        )
         self.inputs.append(node)
         return MaskedTensor(node)
 
@@ -187,9 +199,7 @@ class _ConfigReader:
 
     def _site(self, layer: KerasLayer, around: Site, training: object) -> Site:
         path = (*around.path, layer.name)
-        if layer.shared_id is not None and path not in self._with_weights:  # its weights are stored once
-            path = self._first_paths.get(layer.shared_id, path)
-        self._first_paths.setdefault(layer.shared_id, path)
+        path = self._first_paths.get(path, path)
         number = self._calls[path]
         self._calls[path] += 1
         dialect = self.findings.dialect
@@ -208,6 +218,25 @@ class _ConfigReader:
         opaque = Layer(site.path, ops.Opaque(reason, may_give_a_mask), weights, layer.class_name, settings=settings)
         opaque = self.findings.layers.setdefault(site.path, opaque)
         return MaskedTensor(Node(opaque, [each.node for each in inputs], training=site.training, call=site.call))
+
+
+def _paths_of_shared_layers(model: KerasLayer, with_weights: Iterable[LayerName]) -> dict[LayerName, LayerName]:
+    """A layer that several models share has its weights in one of them. Returns that place for each of the others."""
+    holders = {path[:depth] for path in with_weights for depth in range(len(path) + 1)}
+    alike: dict[Hashable, list[LayerName]] = defaultdict(list)
+    for path, layer in model.walk():
+        alike[layer.name, layer.class_name, tuple(each.name for each in layer.layers)].append(path)
+    found: dict[LayerName, LayerName] = {}
+    for paths in alike.values():
+        if len(own := holders.intersection(paths)) == 1:
+            found |= dict.fromkeys(paths, own.pop())
+    return found
+
+
+def _first_layer(model: KerasLayer) -> KerasLayer:
+    """Before Keras 2.4, a Sequential that starts with another model leaves the shape of its input to that."""
+    first = model.layers[0]
+    return _first_layer(first) if first.is_graph and "batch_input_shape" not in first.config else first
 
 
 def _in_running_order(last_calls: Sequence[_Call], needs: Callable[[_Call], list[_Call]]) -> list[_Call]:

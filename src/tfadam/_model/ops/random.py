@@ -61,6 +61,7 @@ class Augmentation(Identity):
     kind: str  # Keras's class, such as "RandomFlip"
     settings: Mapping[str, Any] = field(hash=False)  # under Keras's names, with each factor as a range
     flips_both_or_none: bool = field(default=False, compare=False)  # as a RandomFlip does from Keras 3.6
+    is_alike_for_a_batch: bool = field(default=False, compare=False)  # as a RandomContrast is in most versions
 
     @property
     def name(self) -> str:

@@ -93,6 +93,20 @@ def strided_slice(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Array:
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    return subscript(x, index_of_a_strided_slice(begin, end, strides, *masks))
+
+
+def index_of_a_strided_slice(
+    begin: Array,
+    end: Array,
+    strides: Array,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> list[object]:
     index: list[object] = []
     for position, (start, stop, step) in enumerate(zip(*map(_integers, (begin, end, strides)))):
         bit = 1 << position
@@ -104,7 +118,7 @@ def strided_slice(
             index.append(start)
         else:
             index.append(slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step))
-    return subscript(x, index)
+    return index
 
 
 @primitive

@@ -47,6 +47,16 @@ def of_the_file(contents: Contents) -> Iterator[OpenPoint]:
         )
 
 
+def of_the_loss(stored: StoredModel) -> Iterator[OpenPoint]:
+    for output, term in stored.loss.terms.items() if stored.loss else ():
+        if term.is_in_doubt:
+            yield OpenPoint(
+                Word.LOSS,
+                f"TensorFlow 2.4 gave {term.function} what goes into the {output.op.name} of {output.name!r}, and "
+                "2.3 what comes out. Both write this version of the file. Accept this if your loss does as the run's.",
+            )
+
+
 def trained_otherwise(contents: Contents, pairing: Pairing) -> dict[str, str]:
     """Returns, by stored key, what trained a weight of the model apart from any Adam."""
     inventory = contents.inventory
@@ -147,7 +157,8 @@ def of_embeddings(port: Port, pairing: Pairing, state: StoredAdam, settings: Set
     if settings.variant == "bert":
         dense_tables = {name: key for name, key in dense_tables.items() if not key.endswith(_DENSE_IN_BERT)}
     clipped = [name for name, key in dense_tables.items() if key in sparse or not has_graph]
-    if clipped and any(getattr(settings, limit) is not None for limit in CLIP_LIMITS):
+    is_clipping = any(getattr(settings, limit) is not None for limit in CLIP_LIMITS)
+    if clipped and is_clipping and not record_of(state).clips_summed_rows:
         exception = "" if has_graph else " Accept this if its lookup was a product with one-hot rows, as on a TPU."
         yield OpenPoint(
             Word.GRADIENTS,

@@ -68,6 +68,7 @@ class AdamRecord:
     unsupported: dict[Topic, str] = field(default_factory=dict)
     setting_keys: dict[str, str] = field(default_factory=dict)  # of the settings that are variables
     sparse_variables: list[str] = field(default_factory=list)  # those whose gradients are known to be sparse
+    clips_summed_rows: bool = False  # whether clipping saw every gradient as a dense one
     # What only a Keras optimizer can carry on with:
     keras_options: dict[str, Any] = field(default_factory=dict)
     accumulators: dict[str, str] = field(default_factory=dict)  # by variable

@@ -83,7 +83,7 @@ def zeroed(call: LayerCall, x: Node, mask: Node) -> Node:
 
 @layer("Rescaling", passes_masks=IN_KERAS_3)
 def _rescaling(call: LayerCall) -> Node:
-    return call.apply(ops.Rescaling(call.setting("scale"), call.setting("offset", 0.0)), call.x)
+    return call.apply(ops.Rescaling(call.number("scale"), call.setting("offset", 0.0)), call.x)
 
 
 @layer("Identity", passes_masks=IN_KERAS_3)

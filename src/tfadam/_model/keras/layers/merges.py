@@ -48,7 +48,7 @@ def _one_where_masked(call: LayerCall, tensor: MaskedTensor) -> Node:
 
 @layer("Concatenate")
 def _concatenate(call: LayerCall) -> MaskedTensor:
-    axis = call.setting("axis")
+    axis = call.number("axis")
     y = call.primitive("concatenate", *(each.node for each in call.tensors), axis=axis)
     has_masks = any(each.mask for each in call.tensors) and not call.dialect.loses_masks_in_merges
     if not has_masks or axis in (-1, call.rank - 1):

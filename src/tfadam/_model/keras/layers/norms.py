@@ -19,8 +19,8 @@ def _batch_norm(call: LayerCall) -> Node:
     call.sizes("center", "scale")
     call.without_effect("synchronized", "fused", "renorm_momentum")
     call.only_by_default("renorm", "renorm_clipping", "virtual_batch_size", "adjustment", "mode")
-    momentum, is_frozen = float(f"{call.setting('momentum'):.7g}"), call.layer.is_frozen
-    op = ops.BatchNorm(call.setting("epsilon"), None if is_frozen else momentum, _axes(call))
+    momentum, is_frozen = float(f"{call.number('momentum'):.7g}"), call.layer.is_frozen
+    op = ops.BatchNorm(call.number("epsilon"), None if is_frozen else momentum, _axes(call))
     weights = call.weights("moving_mean", "moving_variance", optional=["gamma", "beta"])
     mask = call.mask() if call.dialect.since(2, 12) and op.axes == (-1,) else None
     y = call.apply(op, call.x, weights=weights, mask=mask, sequence=call.site.sequence)
@@ -33,13 +33,13 @@ def _batch_norm(call: LayerCall) -> Node:
 def _layer_norm(call: LayerCall) -> Node:
     call.sizes("center", "scale")
     call.only_by_default("rms_scaling")
-    op = ops.LayerNorm(call.setting("epsilon"), _axes(call))
+    op = ops.LayerNorm(call.number("epsilon"), _axes(call))
     return call.apply(op, call.x, weights=call.weights(optional=["gamma", "beta"]))
 
 
 @layer("RMSNormalization")
 def _rms_norm(call: LayerCall) -> Node:
-    op = ops.LayerNorm(call.setting("epsilon"), _axes(call), is_centred=False)
+    op = ops.LayerNorm(call.number("epsilon"), _axes(call), is_centred=False)
     return call.apply(op, call.x, weights=call.weights("gamma"))
 
 
@@ -50,7 +50,7 @@ def _group_norm(call: LayerCall) -> Node:
         raise NotKnownError(f"it has axis={call.setting('axis')}")
     if call.mask() and not call.dialect.is_keras_3:
         raise NotKnownError("it takes a mask")
-    op = ops.GroupNorm(call.setting("epsilon"), call.setting("groups"))
+    op = ops.GroupNorm(call.number("epsilon"), call.number("groups"))
     return call.apply(op, call.x, weights=call.weights(optional=["gamma", "beta"]))
 
 

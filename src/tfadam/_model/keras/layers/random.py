@@ -1,5 +1,6 @@
 """Dropout, noise and augmentation."""
 
+import math
 from typing import Any
 
 from tfadam._model import ops
@@ -31,30 +32,30 @@ def _dropout(call: LayerCall) -> Node:
     if noise_shape and len(noise_shape) != call.rank:
         raise NotKnownError(f"it has noise_shape={noise_shape}")
     shared_axes = tuple(axis for axis, size in enumerate(noise_shape) if size == 1)
-    return call.apply(ops.Dropout(call.setting("rate"), shared_axes), call.x)
+    return call.apply(ops.Dropout(call.number("rate"), shared_axes), call.x)
 
 
 @layer("SpatialDropout([123])D", passes_masks=ALWAYS)
 def _spatial_dropout(call: LayerCall, rank: str) -> Node:
     call.without_effect("noise_shape")
     first = 2 if call.setting("data_format", None) == "channels_first" else 1
-    return call.apply(ops.Dropout(call.setting("rate"), tuple(range(first, first + int(rank)))), call.x)
+    return call.apply(ops.Dropout(call.number("rate"), tuple(range(first, first + int(rank)))), call.x)
 
 
 @layer("AlphaDropout", passes_masks=ALWAYS)
 def _alpha_dropout(call: LayerCall) -> Node:
     call.only_by_default("noise_shape")
-    return call.apply(ops.AlphaDropout(call.setting("rate")), call.x)
+    return call.apply(ops.AlphaDropout(call.number("rate")), call.x)
 
 
 @layer("GaussianNoise", passes_masks=ALWAYS)
 def _gaussian_noise(call: LayerCall) -> Node:
-    return call.apply(ops.GaussianNoise(call.setting("stddev")), call.x)
+    return call.apply(ops.GaussianNoise(call.number("stddev")), call.x)
 
 
 @layer("GaussianDropout", passes_masks=ALWAYS)
 def _gaussian_dropout(call: LayerCall) -> Node:
-    rate = call.setting("rate")
+    rate = call.number("rate")
     return call.apply(ops.GaussianNoise((rate / (1 - rate)) ** 0.5 if rate < 1 else 0.0, multiplies=True), call.x)
 
 
@@ -72,4 +73,8 @@ def augmentation_of(call: LayerCall, kind: str) -> ops.Augmentation:
     for name, value in settings.items():
         if name.endswith("factor") and isinstance(value, (int, float)):
             settings[name] = (value, value) if kind == "RandomContrast" else (-value, value)
-    return ops.Augmentation(kind, settings, flips_both_or_none=call.dialect.since(3, 6))
+    since = call.dialect.since
+    if kind == "RandomContrast" and not since(2, 9):
+        settings["value_range"] = (-math.inf, math.inf)
+    is_by_image = kind != "RandomContrast" or since(3, 6) or (since(2, 9) and not since(2, 12))
+    return ops.Augmentation(kind, settings, flips_both_or_none=since(3, 6), is_alike_for_a_batch=not is_by_image)

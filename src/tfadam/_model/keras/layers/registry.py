@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from tfadam._model.keras import objects
 from tfadam._model.keras.call import LayerCall, MaskedTensor, NotKnownError, tensors_in
-from tfadam._model.records import ActivityPenalty, Node
+from tfadam._model.records import ActivityPenalty, Node, Regularizer
 
 # It gets the call, and the groups of its pattern. It returns a bare node unless it decides on the mask itself.
 _Function: TypeAlias = Callable[..., Node | MaskedTensor | list[MaskedTensor]]
@@ -43,10 +43,12 @@ def build(call: LayerCall) -> list[MaskedTensor]:
             penalize_activity(call, outputs, call.unshown_setting("activity_regularizer"))
             call.check_all_was_read()
             return outputs
-    raise NotKnownError("its code is not in the file" if call.layer.class_name == "Lambda" else "its class is unknown")
+    raise NotKnownError("its code is your own" if call.layer.class_name == "Lambda" else "its class is unknown")
 
 
 def penalize_activity(call: LayerCall, outputs: list[MaskedTensor], serialized: object) -> None:
     if regularizer := objects.regularizer_of(serialized):
+        if call.dialect.is_standalone and len(call.site.path) > 1:  # it counted some twice, and some on the input
+            regularizer = Regularizer(description="a nested model's activity regularizer before Keras 2.4")
         is_divided = call.dialect.divides_activity_by_the_batch
         call.findings.activity_penalties += [ActivityPenalty(each.node, regularizer, is_divided) for each in outputs]

@@ -21,7 +21,6 @@ class KerasLayer:
     calls: list[object] = field(default_factory=list)  # Keras's "inbound nodes", as each version spells them
     input_shape: object = None  # that it was built with
     layers: tuple["KerasLayer", ...] = ()  # of a model, or of the one that a TimeDistributed wraps
-    shared_id: object = None  # the same in each model that has this very layer
 
     @classmethod
     def parse(cls, serialized: json_values.Object) -> "KerasLayer":
@@ -40,7 +39,6 @@ class KerasLayer:
             calls=json_values.as_list(serialized.get("inbound_nodes")),
             input_shape=json_values.as_object(serialized.get("build_config")).get("input_shape"),
             layers=layers,
-            shared_id=serialized.get("shared_object_id"),
         )
 
     @property

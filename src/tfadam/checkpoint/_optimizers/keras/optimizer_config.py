@@ -293,11 +293,12 @@ def _correct_clipping(adam: AdamRecord, keras_version: str) -> None:
     version = version_numbers(keras_version)
     if _is_standalone_keras(keras_version) and "clipnorm" in settings:
         settings["global_clipnorm"] = settings.pop("clipnorm")
-    if keras_version == "2.2.4-tf":
+        adam.clips_summed_rows = limits == ["clipnorm"]
+    if keras_version in ("2.2.4-tf", "2.3.0-tf"):
         adam.lacks(
             Topic.CLIPPING,
             f"The run set {' and '.join(limits)}, but `fit` in TensorFlow 2.0 and 2.1 ignored clipping, and "
-            "TensorFlow 1.13 to 2.1 all write this version of the file.",
+            "other versions of TensorFlow write the same file.",
         )
     elif len(limits) > 1 and version < [2, 5]:  # both TensorFlow 2.3 and 2.4 call their Keras 2.4.0
         adam.lacks(
