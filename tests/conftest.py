@@ -11,7 +11,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("devices", "scenarios", "support")
+pytest.register_assert_rewrite("devices", "scenarios", "support", "written")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")

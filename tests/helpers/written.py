@@ -9,9 +9,11 @@ from unittest import mock
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 import tf_keras
 import torch
+from layer_table import randomize
 from support import ROOT
 
 from tfadam._cli import main
@@ -21,6 +23,7 @@ from tfadam.torch._resume.passes.trial import _Draws
 # The first is for tables that Keras 3 trained, and the second for its .h5, whose moments have no names.
 OF_THE_OPTIMIZER = ["gradients", "assumed"]
 KERAS_BY_FILE = {"run.h5": tf_keras, "run.keras": keras}
+in_each_keras = pytest.mark.parametrize(("file", "k"), KERAS_BY_FILE.items(), ids=list(KERAS_BY_FILE))
 
 
 def port(path, *options, fails=False):
@@ -118,27 +121,34 @@ def trained(model, inputs, targets, path):
     return path
 
 
-def assert_goes_on_as_keras(written, model, inputs, targets, last=lambda y: y, names=None, tolerance=1e-4, **settings):
-    """Compares the outputs in inference, ten losses in training, and the outputs after those."""
+def saved_run(k, model, inputs, path, loss="mse", targets=None, **of_compile):
+    """Gives the model random weights, trains it for two steps, and returns the targets that it took."""
+    randomize(model)
+    model.compile(k.optimizers.Adam(0.01), loss, **of_compile)
+    targets = targets or random_targets(model, inputs)
+    trained(model, inputs, targets, path)
+    return targets
+
+
+def assert_goes_on_as_keras(
+    written, model, inputs, targets, last=lambda y: y, names=None, tolerance=1e-4, steps=10, accept=(), **settings
+):
+    """Compares the outputs in inference, and the losses in training. `last` is what the model leaves to the loss."""
     k = tf_keras if isinstance(model, tf_keras.Model) else keras
-    port, optimizer = written["load"](accept=OF_THE_OPTIMIZER, **settings)
+    port, optimizer = written["load"](accept=[*OF_THE_OPTIMIZER, *accept], **settings)
     tensors = [arranged(*both) for both in zip(inputs, (each.shape for each in as_list(written["CHECKS"]["example"])))]
 
-    def differing_outputs():
-        with with_the_same_draws(k), torch.no_grad():
-            ours, theirs = as_list(port.eval()(*tensors)), tf.nest.flatten(keras_outputs(model, inputs))
-        gaps = [
-            (last(a) - arranged(b, a.shape)).abs().max() / max(1, np.abs(b).max())
-            for a, b in zip(ours, theirs, strict=True)
-        ]
-        return ours, {name: float(gap) for name, gap in zip(names or range(len(gaps)), gaps) if not gap < tolerance}
-
-    outputs, wrong = differing_outputs()
-    assert not wrong, wrong
+    with with_the_same_draws(k), torch.no_grad():
+        outputs, expected = as_list(port.eval()(*tensors)), tf.nest.flatten(keras_outputs(model, inputs))
+    gaps = [
+        float((last(a) - arranged(b, a.shape)).abs().max() / max(1, np.abs(b).max()))
+        for a, b in zip(outputs, expected, strict=True)
+    ]
+    assert {name: gap for name, gap in zip(names or range(len(gaps)), gaps) if not gap < tolerance} == {}
     labels = [arranged(each, output.shape) for each, output in zip(targets, outputs)]
     ours, theirs = [], []
     with with_the_same_draws(k):
-        for _ in range(10):
+        for _ in range(steps):
             optimizer.zero_grad()
             loss = written["loss"](port.train(), *tensors, *labels)
             loss.backward()

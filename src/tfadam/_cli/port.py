@@ -14,6 +14,7 @@ def register(commands: Commands) -> None:
         "-o", "--output", metavar="MODEL.py", help="the file to write; by default the source is printed"
     )
     source.add_architecture(parser)
+    source.add_trainable(parser)
     parser.add_argument("--force", action="store_true", help="replace MODEL.py if it exists")
     parser.set_defaults(run=_run)
 
@@ -21,4 +22,6 @@ def register(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from tfadam._cli import porting
 
-    return porting.port(arguments.source, arguments.output, arguments.architecture, arguments.force)
+    return porting.port(
+        arguments.source, arguments.output, arguments.architecture, arguments.trainable, arguments.force
+    )

@@ -14,8 +14,8 @@ from tfadam._resume import open_points
 from tfadam._resume.open_points import Word
 from tfadam._settings import CLIP_LIMITS
 from tfadam._source import Location, Origin, Written
-from tfadam.checkpoint import Checkpoint
-from tfadam.checkpoint._for_commands import Contents, contents_of
+from tfadam.checkpoint import Checkpoint, StoredAdam
+from tfadam.checkpoint._for_commands import Contents, contents_of, record_of
 
 _DIFFERENCES = (Word.OUTPUTS, Word.LAYERS)
 
@@ -25,17 +25,16 @@ class _Verdict(NamedTuple):
     has_failed: bool = False
 
 
-def port(path: str, output: str | None, architecture: str | None, force: bool) -> int:
+def port(path: str, output: str | None, architecture: str | None, trainable: list[str] | None, force: bool) -> int:
     destination = None if output is None else _checked_destination(output, force)
-    run = checkpoint.read(path, architecture=architecture)
+    run = checkpoint.read(path, architecture=architecture, trainable=trainable)
     contents = contents_of(run)
     model = _model.read(contents)
     origin = Origin(
         weights=_location(path, destination),
         architecture=None if architecture is None else _location(architecture, destination),
-        has_sparse_tables=any(
-            each.settings.get(name) for each in contents.optimizers for name in ("lazy", *CLIP_LIMITS)
-        ),
+        trainable=trainable,
+        has_sparse_tables=any(map(_sees_slices, contents.optimizers)),
     )
     written = _source.write(model, _keras_graph(contents, model), origin)
     if destination is None:
@@ -50,6 +49,11 @@ def port(path: str, output: str | None, architecture: str | None, force: bool) -
     verdict = _of_stubs(written) if written.stubs else _checked(written, run, destination or Path("model.py"))
     _say(verdict.lines, is_aside=destination is None or verdict.has_failed)
     return int(verdict.has_failed)
+
+
+def _sees_slices(state: StoredAdam) -> bool:
+    """Whether the optimizer treats a sparse gradient otherwise than a dense one."""
+    return any(state.settings.get(name) for name in ("lazy", *CLIP_LIMITS)) and not record_of(state).clips_summed_rows
 
 
 def _say(lines: Iterable[str], is_aside: bool) -> None:

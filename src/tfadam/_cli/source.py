@@ -21,7 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser, metavar: str) -> None:
         metavar=("PREFIX", "OPTIMIZER"),
         help="variables whose keys start so belong to this optimizer; the longest prefix wins; repeatable",
     )
-    hints.add_argument(
+    add_trainable(hints)
+
+
+def add_trainable(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
         "--trainable",
         action="append",
         metavar="KEY",

@@ -18,7 +18,7 @@ _IMPORTS = {
 }
 _OF_EVERY_FILE = (
     "pad_packed_sequence", "tfadam", "model", "for_loss", "loss", "load", "load_weights", "FILE", "ARCHITECTURE",
-    "CHECKS",
+    "TRAINABLE", "CHECKS",
 )  # fmt: skip
 
 

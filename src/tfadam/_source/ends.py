@@ -16,6 +16,8 @@ _DEFAULT_NAME = re.compile(r"(input|input_layer|keras_tensor|.*_input)(_\d+)?")
 _WINDOWS = (ops.Convolution, ops.TransposedConvolution, ops.Pooling, ops.Resize, fused.Separable)
 _EXAMPLE_BATCH = 2
 _LENGTHS = tuple(2**power for power in range(4, 15))  # to try for an axis that the run left open
+_ANY_LENGTH = range(1, 1025)  # for a model that flattens it
+_MOST_PLACES = 1 << 18  # along all open axes together
 
 
 class ModelInput(NamedTuple):
@@ -97,14 +99,17 @@ def order_of_output(node: Node, tensor: Tensor, wiring: Wiring) -> Order | None:
 
 
 def example(inputs: Sequence[ModelInput], nodes: Sequence[Node], wiring: Wiring) -> Code | None:
-    """Returns an input for the checks, or None if the file does not tell its shape."""
-    if any(each.order is None for each in inputs):
+    """Returns an input for the checks, or None if no shape is found that the stored layers take."""
+    usual = _LENGTHS[1:] if any(each.type.rank in (4, 5) for each in inputs) else _LENGTHS
+    widths = [node.layer.weights["kernel"].shape[0] for node in wiring.nodes if isinstance(node.op, ops.Dense)]
+    open_axes = max((node.type.shape or (None, None))[1:].count(None) for node in nodes)
+    lengths = [each for each in (*usual, *widths[:1], *_ANY_LENGTH) if each**open_axes <= _MOST_PLACES]
+    length = next((each for each in lengths if _fits(each, nodes, wiring)), None)
+    if length is None:
         return None
-    lengths = _LENGTHS[1:] if any(each.type.rank in (4, 5) for each in inputs) else _LENGTHS
-    length = next((each for each in lengths if _is_long_enough(each, nodes, wiring)), lengths[0])
     made = []
     for each in inputs:
-        shape = _filled(each.shape, length)
+        shape = _filled(None if each.order is None else each.shape, length)
         if each.kind == "ids" or not each.type.is_float:
             dtype = {"bool": "torch.bool", "uint8": "torch.uint8"}.get(each.type.dtype, "torch.long")
             made.append(invocation("torch.ones", *shape, dtype=Code(dtype)))
@@ -113,18 +118,21 @@ def example(inputs: Sequence[ModelInput], nodes: Sequence[Node], wiring: Wiring)
     return made[0] if len(made) == 1 else Code(f"({', '.join(made)})")
 
 
-def _filled(shape: ops.Sizes, length: int) -> Shape:
-    return tuple(size or (length if axis else _EXAMPLE_BATCH) for axis, size in enumerate(shape))
+def _filled(shape: ops.Sizes | None, length: int) -> Shape:
+    return tuple(size or (length if axis else _EXAMPLE_BATCH) for axis, size in enumerate(shape or (None, None)))
 
 
-def _is_long_enough(length: int, inputs: Sequence[Node], stored: Wiring) -> bool:
-    """Whether something is left of this length after every window."""
-    if all(None not in (each.type.shape or ())[1:] for each in inputs):
+def _fits(length: int, inputs: Sequence[Node], stored: Wiring) -> bool:
+    """Whether something is left of this length after every window, and each dense layer gets its width."""
+    if all(each.type.shape and None not in each.type.shape[1:] for each in inputs):
         return True
-    types = {each: ops.TensorType(_filled(each.type.shape or (), length), each.type.dtype) for each in inputs}
+    types = {each: ops.TensorType(_filled(each.type.shape, length), each.type.dtype) for each in inputs}
     for node in (each for each in stored.nodes if each not in types):
         named = {role: ops.TensorType(weight.shape) for role, weight in node.layer.weights.items()}
-        types[node] = node.op.output_type([types[each] for each in node.inputs], named)
+        given = [types[each] for each in node.inputs]
+        if node.op == ops.Dense() and (given[0].shape or (None,))[-1] not in (None, named["kernel"].sizes(2)[0]):
+            return False
+        types[node] = node.op.output_type(given, named)
         if any(size is not None and size < 1 for size in types[node].shape or ()):
             return False
     return True

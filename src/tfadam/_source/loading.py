@@ -20,12 +20,14 @@ class Location(NamedTuple):
 class Origin(NamedTuple):
     weights: Location
     architecture: Location | None = None
+    trainable: list[str] | None = None  # keys, for moments that have no names
     has_sparse_tables: bool = False  # whether the optimizer treats a sparse gradient otherwise than a dense one
 
 
 def constants(origin: Origin, example: Code | None, model: StoredModel, findings: Findings) -> list[str]:
     written = _path("FILE", origin.weights)
     written += _path("ARCHITECTURE", origin.architecture) if origin.architecture else []
+    written += lines.statement("TRAINABLE = ", literal(origin.trainable), 0) if origin.trainable else []
     of_stubs = {each.weight.key: each.name for each in findings.parameters if each.weight in findings.of_stubs}
     unused = [each for each in model.weights.values() if each not in findings.attribute_of]
     names = {**_names_of_twins(model, findings), **of_stubs, **dict.fromkeys(each.key for each in unused)}
@@ -70,8 +72,9 @@ def _names_of_twins(model: StoredModel, findings: Findings) -> dict[str, str]:
 def functions(model: str, origin: Origin, settled: Mapping[str, str], has_constraints: bool) -> list[list[str]]:
     """`settled` has the open points that the written file settles, each with the reason."""
     opening = ["import tfadam", ""]
-    if origin.architecture:
-        opening.append("path = tfadam.checkpoint.read(path, architecture=ARCHITECTURE)")
+    hints = {name: Code(name.upper()) for name in ("architecture", "trainable") if getattr(origin, name)}
+    if hints:
+        opening.append(f"path = {invocation('tfadam.checkpoint.read', Code('path'), **hints)}")
     load = [
         '"""Returns the model with the run\'s weights, and the Adam that goes on from its last step."""',
         *opening,

@@ -69,7 +69,7 @@ def write(model: StoredModel, graph: Graph, origin: Origin) -> Written:
     settled = {}
     if any(isinstance(node.op, ops.Augmentation) for node in findings.wiring.nodes) and not findings.stubs:
         settled["inputs"] = "the model has the augmentations"
-    if leaving.masks:
+    if leaving.masks and not any(term and term.is_in_doubt for term in terms):
         settled["loss"] = "`loss` leaves the masked steps out"
     if (penalty or leaving.activity_penalties) and not unknown_penalties:
         settled["regularizers"] = "`loss` has them"
@@ -137,9 +137,7 @@ def _add_forward(
 
     result = ", ".join(each.code for each in outputs)
     if for_the_loss:
-        result = (
-            f"({result}, {', '.join(for_the_loss)}) if for_loss else {f'({result})' if len(outputs) > 1 else result}"
-        )
+        body.return_if("for_loss", ", ".join([result, *for_the_loss]))
     signature = lines.signature("forward", ["self", *body.parameters, *["for_loss=False"][: len(for_the_loss)]], 1)
     returned = body.finish(result, is_major=len(outputs) > 1 or bool(for_the_loss))
     owner.methods["forward"] = [*signature, *lines.indented(returned)]
@@ -186,7 +184,9 @@ def _heading(
     origin: Origin, graph: Graph, names: Sequence[str], inputs: Sequence[ModelInput], outputs: Sequence[Output]
 ) -> list[str]:
     takes = [
-        name if each.order is None else f"{name} as {shown(shape_in_words(each.shape, each.open_axes))}"
+        f"{name} as Keras did"
+        if each.order is None
+        else f"{name} as {shown(shape_in_words(each.shape, each.open_axes))}"
         for name, each in zip(names, inputs)
     ]
     returns = []

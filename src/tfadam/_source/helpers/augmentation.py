@@ -24,17 +24,17 @@ class RandomFlip(nn.Module):
 
 
 class RandomContrast(nn.Module):
-    """Scales each channel about its mean, by between 1 - factor[0] and 1 + factor[1]."""
+    """Scales each channel about its mean, by between 1 - factor[0] and 1 + factor[1], for each image or batch."""
 
-    def __init__(self, factor, value_range):
+    def __init__(self, factor, value_range, by_batch=False):
         super().__init__()
-        self.factor, self.value_range = factor, value_range
+        self.factor, self.value_range, self.by_batch = factor, value_range, by_batch
 
     def forward(self, x):
         if not self.training:
             return x
         mean = x.mean((2, 3), keepdim=True)
-        scale = one_for_each(x, 1 - self.factor[0], 1 + self.factor[1])[:, None]
+        scale = one_for_each(x[:1] if self.by_batch else x, 1 - self.factor[0], 1 + self.factor[1])[:, None]
         return ((x - mean) * scale + mean).clamp(*self.value_range)
 
 
@@ -57,12 +57,8 @@ class Resampling(nn.Module):
 
     def __init__(self, *factors, fill_mode="reflect", fill_value=0.0, interpolation="bilinear"):
         super().__init__()
-        self.factors, self.fill_mode, self.fill_value, self.interpolation = (
-            factors,
-            fill_mode,
-            fill_value,
-            interpolation,
-        )
+        self.factors, self.interpolation = factors, interpolation
+        self.fill_mode, self.fill_value = fill_mode, fill_value
 
     def forward(self, x):
         if not self.training:

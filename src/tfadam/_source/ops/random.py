@@ -67,7 +67,9 @@ def _augmenting_module(op: ops.Augmentation) -> Code | None:
             return None
         return invocation(op.kind, [tuple(dims)] if op.flips_both_or_none else [(each,) for each in dims])
     if op.kind in ("RandomContrast", "RandomBrightness"):
-        return invocation(op.kind, settings["factor"], settings["value_range"])
+        return invocation(
+            op.kind, settings["factor"], settings["value_range"], by_batch=op.is_alike_for_a_batch or None
+        )
     if op.kind not in ("RandomRotation", "RandomZoom", "RandomTranslation"):
         return None
     if settings["fill_mode"] not in _FILL_MODES or settings["interpolation"] not in ("bilinear", "nearest"):

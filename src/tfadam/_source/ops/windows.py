@@ -15,6 +15,7 @@ from tfadam._source.text.literals import Code, compact, invocation, unless
 
 Widths: TypeAlias = tuple[tuple[int, int], ...]  # before and after each axis
 _ANY_SIZE = 16
+_CHANNELS_IN_A_VECTOR = 16  # with fewer, oneDNN writes past a buffer of a strided 1 x 1 convolution on the CPU
 
 
 def for_pad(widths: Sequence[tuple[int, int]]) -> tuple[int, ...]:
@@ -94,6 +95,9 @@ def _convolution(call: Call, whole: ops.Convolution | fused.Separable) -> Tensor
         module = Module(constructor, parameters, kind="separable")
     attribute = call.module(module)
     code = _padded(call, x.code, widths, op, spans) if padding is None else x.code
+    if set(spans) == {1} and set(op.strides) != {1} and layer.weights["kernel"].shape[-2] < _CHANNELS_IN_A_VECTOR:
+        remark = "on a permuted image, torch's gradient of this layer may crash"
+        return call.result(invocation(attribute, Code(f"{code}.contiguous()")), x.order, remark, is_major=True)
     return call.result(invocation(attribute, code), x.order, is_major=True)
 
 

@@ -26,6 +26,7 @@ class _Step:
     is_major: bool = False  # a line has at most one of these
     operations: int = 1  # leaving out those before the major one
     leads: bool = False  # whether it belongs to the step after it, as a padding does
+    condition: str = ""  # of an early return
 
     @property
     def defined(self) -> list[str]:
@@ -83,12 +84,12 @@ class Body:
             self.assign(variable, expression)
         return self._by_expression[expression]
 
-    def hint_of(self, variable: str) -> str:
-        return self._hints.get(variable, "x")
+    def return_if(self, condition: str, result: str) -> None:
+        self._steps.append(_Step("", result, is_major=True, condition=condition))
 
-    def finish(self, result: str, remark: str = "", is_major: bool = False) -> list[str]:
+    def finish(self, result: str, is_major: bool = False) -> list[str]:
         """Returns the lines, the last of which returns `result`."""
-        last = _Step("", result, remark, is_major=is_major, operations=0)
+        last = _Step("", result, is_major=is_major, operations=0)
         steps = self._joined(_without_unused([*self._steps, last]))
         names = self._named(steps)
         written, latest_aside = [], ""
@@ -97,6 +98,12 @@ class Body:
                 _VARIABLE.sub(lambda found: names.get(found[0], "_"), each) for each in (step.targets, step.expression)
             )
             start = f"{targets.replace('(_, _)', '_')} = " if targets else "return "
+            if step.condition:
+                written += [
+                    f"if {step.condition}:",
+                    *lines.indented(lines.statement(start, expression, self._depth + 1)),
+                ]
+                continue
             aside = step.aside if step.aside != latest_aside else ""
             has_room = lines.fits(f"{start}{expression}  # {aside}", self._depth)
             latest_aside = step.aside if aside and has_room and not step.remark else latest_aside
@@ -120,7 +127,7 @@ class Body:
 
     def _takes_in(self, user: _Step, step: _Step) -> bool:
         is_only_returned = user.expression == step.targets
-        if (user.is_major and step.is_major) or (user.remark and step.remark):
+        if user.condition or (user.is_major and step.is_major) or (user.remark and step.remark):
             return False
         if user.is_major or user.leads:
             has_room = step.operations == 1 and not step.is_major
@@ -129,7 +136,7 @@ class Body:
         if not is_only_returned and (step.remark or not has_room):
             return False
         expression = _substituted(user.expression, step.targets, step.expression)
-        length = len(_VARIABLE.sub(lambda found: self._hints[found[0]][:12], expression))
+        length = len(_VARIABLE.sub(lambda found: self._likely_name(found[0]), expression))
         if length > _ROOM_FOR_AN_EXPRESSION and not is_only_returned:
             return False
         user.expression = expression
@@ -137,6 +144,10 @@ class Body:
         user.operations += 0 if user.is_major else step.operations
         user.is_major |= step.is_major
         return True
+
+    def _likely_name(self, variable: str) -> str:
+        hint = self._hints[variable]
+        return hint if variable in self._lasting or variable in self._fixed else hint[:12]
 
     def _named(self, steps: Sequence[_Step]) -> dict[str, str]:
         """Names the variables that are used. A name serves again once its value is no longer needed."""

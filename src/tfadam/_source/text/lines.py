@@ -29,7 +29,7 @@ def docstring(paragraphs: Sequence[str], depth: int) -> list[str]:
     if len(paragraphs) == 1 and fits(one_line := f'"""{paragraphs[0]}"""', depth):
         return [one_line]
     first, *others = paragraphs
-    lines = _wrapped(f'"""{first}', WIDTH - len(INDENT) * depth)
+    lines = _wrapped(f'"""{first}', WIDTH - len(INDENT) * depth - len('"""'))  # or a formatter would close the line
     for paragraph in others:
         lines += ["", *_wrapped(paragraph, WIDTH - len(INDENT) * depth)]
     return [*lines, '"""']
@@ -39,6 +39,9 @@ def statement(start: str, expression: str, depth: int, remark: str = "") -> list
     """Returns `start`, such as "x = " or "return ", with the expression. The remark goes behind it or above it."""
     if remark and fits(line := f"{start}{expression}  # {remark}", depth):
         return [line]
+    if ", " in start and not fits(f"{start}{expression.partition('(')[0]}(", depth):
+        targets = indented(f"{each}," for each in start.removesuffix(" = ").split(", "))
+        return [*comment(remark, depth), "(", *targets, *_split(") = ", expression, "", depth)]
     return [*comment(remark, depth), *_split(start, expression, "", depth)]
 
 

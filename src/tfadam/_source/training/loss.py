@@ -77,7 +77,8 @@ def function(
             body.assign(terms[-1], weighted, is_major=has_several)
             about.append(_described(output, compared, body.parameters[-1]))
     terms += [*activity, *([Code("model.penalty()")] if penalties.of_weights else [])]
-    total = " + ".join(terms) if len(terms) < 5 else invocation("sum", terms)
+    fits_a_line = len(terms) < 5 and sum(len(each.name) for each in outputs if has_several) < 60
+    total = " + ".join(terms) if fits_a_line else invocation("sum", terms)
     returned = body.finish(total, is_major=has_several)
     return [
         *lines.signature("loss", ["model", *body.parameters], 0),
@@ -111,10 +112,13 @@ def _reduced(compared: Compared, output: Output, mask: Code | None, loss: Loss |
     else:
         each = Losses(invocation(_own_loss(output.term, definitions), compared.output, compared.given))
     is_a_mean = compared.settings.get("reduction", "auto") not in _SUMS
+    if is_a_mean and not mask and each.mean:
+        return each.mean
+    of_samples = _losses(compared.body, each.unreduced)
     if is_a_mean and not mask:
-        return each.mean or f"{each.unreduced}.mean()"
-    of_samples = compared.body.variable("losses", keeps_its_name=True)
-    compared.body.assign(of_samples, each.unreduced + f".mean({compared.dim})" * each.is_of_each_element, is_major=True)
+        return f"{of_samples}.mean()"
+    if each.is_of_each_element:
+        of_samples = _losses(compared.body, f"{of_samples}.mean({compared.dim})")
     if not mask:
         return f"{of_samples}.sum()"
     if (ignored := compared.settings.get("ignore_class")) is not None:
@@ -124,6 +128,12 @@ def _reduced(compared: Compared, output: Output, mask: Code | None, loss: Loss |
     if loss and not loss.averages_over_unmasked_steps:
         return f"({of_samples} * {mask}).mean()"
     return f"({of_samples} * {mask}).sum() / {mask}.sum().clamp(min=1)"
+
+
+def _losses(body: Body, expression: str) -> Code:
+    variable = body.variable("losses", keeps_its_name=True)
+    body.assign(variable, expression)
+    return variable
 
 
 def _own_loss(term: LossTerm, definitions: Definitions) -> Code:

@@ -89,7 +89,7 @@ def _binary_focal_crossentropy(compared: Compared) -> Losses:
     made = invocation("focal_weights", probabilities, compared.smoothed(2), gamma=settings.get("gamma", 2), alpha=alpha)
     body.assign(weights, made, is_major=True)
     body.assign(plain, _binary_crossentropy(compared).unreduced, is_major=True)
-    return Losses(f"({weights} * {plain})", is_of_each_element=True)
+    return Losses(f"{weights} * {plain}", is_of_each_element=True)
 
 
 def _categorical_crossentropy(compared: Compared) -> Losses:

@@ -28,7 +28,7 @@ def method(parameters: Sequence[Parameter], unknown: Sequence[str]) -> list[str]
     if not unknown and lines.fits(f"return {whole}", 2):
         body = [f"return {whole}"]
     else:
-        body = ["total = 0"]
+        body = ["total = 0"] if tensors else []
         for regularizer, own in tensors.items():
             body += lines.statement("weights = ", literal(own), 2)
             body.append(f"total += sum({term(regularizer, 'weight')} for weight in weights)")
