@@ -17,6 +17,8 @@ import torch
 from support import ROOT
 from written import arranged, assert_goes_on_as_keras, port, random_targets, trained
 
+import tfadam
+
 OLD = ROOT / "tests/fixtures/old-keras"
 CORPUS = os.environ.get("TFADAM_CORPUS")
 
@@ -110,7 +112,7 @@ def test_a_public_file(name, tmp_path):
     assert "Checked: " in written["said"]
     data = [np.random.default_rng(0).random((4, *each.shape[1:]), np.float32) for each in model.inputs]
     targets = [np.abs(each) / np.abs(each).sum(-1, keepdims=True) for each in random_targets(model, data)]
-    last = (lambda y: y.softmax(1)) if "softmax is left" in " ".join(written["__doc__"].split()) else (lambda y: y)
+    last = (lambda y: y.softmax(1)) if "last softmax" in " ".join(written["__doc__"].split()) else (lambda y: y)
     model.compile(k.optimizers.Adam(1e-4), model.loss)
     assert_goes_on_as_keras(written, model, data, targets, last, steps=1, accept=["optimizer"], lr=1e-4)
     again = trained(model, data, targets, tmp_path / ("again.keras" if k is keras else "again.h5"))
@@ -135,3 +137,12 @@ def test_an_application(k, name, file, tmp_path):
     finally:
         k.backend.set_floatx("float32")
         k.backend.clear_session()
+
+
+def test_a_sparse_table_is_refused_where_old_keras_clipped_the_sum_of_its_rows(tmp_path):
+    path = copied(OLD / "2.2.4-clipped_text.h5", tmp_path)
+    written = port(path)
+    model = written["Model"]()
+    model.embedding_1.sparse = True
+    with pytest.raises(ValueError, match="- gradients: The run summed repeated rows"):
+        tfadam.torch.resume(model, path, **written["CHECKS"])

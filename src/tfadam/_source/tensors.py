@@ -92,3 +92,11 @@ def shape_in_words(shape: Sizes, unknown: tuple[str, ...] = ()) -> str:
     words = ["batch", *unknown, *["any"] * len(shape)]
     sizes = [Code(words[axis]) if size is None or not axis else size for axis, size in enumerate(shape)]
     return literal(tuple(sizes))
+
+
+def output_in_words(output: Tensor, without: int | None = None) -> str:
+    """Returns its shape, or the one that it has without this dim."""
+    by_axis = {3: {1: "time"}, 4: {1: "height", 2: "width"}}.get(output.rank, {})
+    dims = [dim for dim in range(len(output.shape)) if dim != without]
+    words = [by_axis.get(axis, "any") for axis in output.order or ()]
+    return shape_in_words(tuple(output.shape[dim] for dim in dims), tuple(words[dim] for dim in dims[1:]))

@@ -11,7 +11,7 @@ from tfadam._source.call import arranged, variable_name
 from tfadam._source.ends import ModelInput
 from tfadam._source.loading import Origin
 from tfadam._source.modules import Findings, ModelClass, Stub
-from tfadam._source.tensors import Tensor, shape_in_words
+from tfadam._source.tensors import Tensor, output_in_words, shape_in_words
 from tfadam._source.text import lines
 from tfadam._source.text.body import Body
 from tfadam._source.text.literals import Code, invocation, shown
@@ -192,15 +192,13 @@ def _heading(
     returns = []
     for output in outputs:
         words = f"the {output.kind} of {output.name}" if len(outputs) > 1 else output.kind
-        returns.append(
-            words if output.tensor.order is None else f"{words} as {shown(shape_in_words(output.tensor.shape))}"
-        )
+        returns.append(words if output.tensor.order is None else f"{words} as {shown(output_in_words(output.tensor))}")
     paragraphs = [
         f"The model in {shown(PurePath(origin.weights.path).name)}, for PyTorch.",
         f"It takes {_joined(takes)}, and returns {_joined(returns)}.",
     ]
     if without := dict.fromkeys(each.without for each in outputs if each.without):
-        paragraphs[-1] += f" Keras's last {_joined(list(without))} is left to the loss."
+        paragraphs[-1] += f" It leaves Keras's last {_joined(list(without))} to the loss."
     if "16" in graph.dtype_policy:
         paragraphs.append(f"The run computed in {shown(graph.dtype_policy)}. For that, use torch.autocast.")
     return lines.docstring(paragraphs, 0)

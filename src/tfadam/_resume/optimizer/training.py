@@ -158,7 +158,11 @@ def of_embeddings(port: Port, pairing: Pairing, state: StoredAdam, settings: Set
         dense_tables = {name: key for name, key in dense_tables.items() if not key.endswith(_DENSE_IN_BERT)}
     clipped = [name for name, key in dense_tables.items() if key in sparse or not has_graph]
     is_clipping = any(getattr(settings, limit) is not None for limit in CLIP_LIMITS)
-    if clipped and is_clipping and not record_of(state).clips_summed_rows:
+    if is_clipping and record_of(state).clips_summed_rows:
+        if sparse_tables := [layer.name for layer in port.layers if layer.has_dense_gradients is False]:
+            text = f"The run summed repeated rows before it clipped. Give {listed(sparse_tables, 4)} sparse=False."
+            yield OpenPoint(Word.GRADIENTS, text)
+    elif clipped and is_clipping:
         exception = "" if has_graph else " Accept this if its lookup was a product with one-hot rows, as on a TPU."
         yield OpenPoint(
             Word.GRADIENTS,

@@ -17,7 +17,7 @@ from tfadam._state import Array, Shape
 class PortLayer(WeightGroup):
     second_bias: str | None = None  # torch's bias_hh, where Keras has one bias
     groups: int | None = None  # of a convolution
-    has_dense_gradients: bool = False  # of an embedding that could have sparse ones
+    has_dense_gradients: bool | None = None  # of an embedding that can have either kind
     padding_row: int | None = None  # of an embedding
     # Its parts in the order of features that the port's code shows around a flatten. Numbers need no such help.
     follow_flattens: Callable[[], dict[str, list[Part]]] | None = None

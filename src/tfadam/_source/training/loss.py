@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tfadam._model import KerasObject, Loss, LossTerm
 from tfadam._source.definitions import NAME, Definitions
-from tfadam._source.tensors import Tensor, shape_in_words
+from tfadam._source.tensors import Tensor, output_in_words
 from tfadam._source.text import lines
 from tfadam._source.text.body import Body
 from tfadam._source.text.literals import Code, invocation, literal, shown
@@ -156,8 +156,6 @@ def _described(output: Output, compared: Compared, parameter: str) -> str:
     text = f"{shown(output.term.function).removesuffix('()')}, for {parameter}"
     if output.tensor.order is None:
         return f"{text}."
-    shape = list(output.tensor.shape)
     if compared.name == "sparse_categorical_crossentropy":
-        del shape[compared.dim]
-        text += " that are class numbers,"
-    return f"{text} as {shown(shape_in_words(tuple(shape)))}."
+        return f"{text} that are class numbers, as {shown(output_in_words(output.tensor, without=compared.dim))}."
+    return f"{text} as {shown(output_in_words(output.tensor))}."
