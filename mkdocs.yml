@@ -16,6 +16,7 @@ validation:
 nav:
   - Overview: README.md
   - Moving a run:
+      - docs/writing.md
       - docs/resume.md
       - docs/loops.md
       - docs/porting.md

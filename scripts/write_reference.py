@@ -24,8 +24,8 @@ INTRODUCTION = """\
 These are all the public names. The examples run in a clone, once you have imported the name and the usual `np`,
 `torch`, `nn`, `jax`, `jnp`, `optax` or `keras`. `tfadam.__version__` is the version, as a string.
 
-The commands are `tfadam demo`, [`verify`](exactness.md#checking-your-machine), and [`inspect`, `convert`, `strip`,
-`reset`, `rename` and `diff`](checkpoints.md#commands). Each has `--help`."""
+The commands are `tfadam demo`, [`port`](writing.md), [`verify`](exactness.md#checking-your-machine), and [`inspect`,
+`convert`, `strip`, `reset`, `rename` and `diff`](checkpoints.md#commands). Each has `--help`."""
 COLUMN_OF_SECTION = {
     griffe.DocstringSectionKind.parameters: "Argument",
     griffe.DocstringSectionKind.attributes: "Attribute",

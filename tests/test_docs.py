@@ -1,11 +1,14 @@
 """The manual's code runs, and its reference is up to date. `mkdocs build` checks its links."""
 
 import doctest
+import importlib
 import operator
 import re
 import runpy
 import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import jax
 import keras
@@ -28,24 +31,31 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def in_a_clone(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("model", None)
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page", [page for page in PAGES if re.search("```python|\ntfadam ", page.read_text())], ids=lambda page: page.name
 )
-def test_the_code_runs(page, in_a_clone):
-    exec(compile("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), page.name, "exec"), {})
+def test_the_code_and_the_commands_run_in_their_order(page, in_a_clone):
+    names = {}
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), names)
+            continue
+        for line in block.splitlines():
+            program, *arguments = shlex.split(line, comments=True)
+            if program == "tfadam" and arguments != ["verify"]:  # test_verify.py runs that
+                assert main(arguments) == (1 if arguments[0] == "diff" else 0), line
+                importlib.invalidate_caches()
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "\ntfadam " in page.read_text()], ids=lambda page: page.name
-)
-def test_the_commands_run(page, in_a_clone):
-    lines = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).splitlines()
-    for line in lines:
-        program, *arguments = shlex.split(line, comments=True)
-        if program == "tfadam" and arguments != ["verify"]:  # test_verify.py runs that
-            assert main(arguments) == (1 if arguments[0] == "diff" else 0), line
+def test_the_manual_shows_what_port_writes_and_says(in_a_clone, command):
+    said, page = command("port", "examples/run/model.h5", "-o", "model.py"), (ROOT / "docs/writing.md").read_text()
+    assert f"```text\n{said}```" in page
+    assert f"```py\n{Path('model.py').read_text()}```" in page
 
 
 EXAMPLES = [

@@ -1,6 +1,7 @@
 """The wheel, and what earlier releases stored."""
 
 import pickle
+import shutil
 import zipfile
 
 import numpy as np
@@ -18,9 +19,11 @@ def test_the_wheel_runs_outside_the_checkout_with_no_framework(tmp_path):
     sys.modules.update(dict.fromkeys(["tensorflow", "torch", "jax", "keras"]))
     import tfadam._cli
     print(tfadam.__file__)
-    sys.exit(tfadam._cli.main(["demo"]) or tfadam._cli.main(["verify"]))
+    sys.exit(tfadam._cli.main(["demo"]) or tfadam._cli.main(["verify"]) or tfadam._cli.main(["port", "run.h5"]))
     """
+    shutil.copy(ROOT / "tests/fixtures/old-keras/2.2.4-clipped_text.h5", tmp_path / "run.h5")
     printed = python(code=code, cwd=tmp_path)
+    assert "def hard_sigmoid" in printed
     assert printed.startswith(str(tmp_path))
     assert "recorded from version" in printed
     assert (tmp_path / "tfadam" / "py.typed").exists()
