@@ -4,12 +4,12 @@ import contextlib
 import io
 import runpy
 import subprocess
-import sys
 from unittest import mock
 
 import keras
 import numpy as np
 import pytest
+import ruff
 import tensorflow as tf
 import tf_keras
 import torch
@@ -43,9 +43,7 @@ def assert_is_clean(path):
         ["check", "--config", ROOT / "pyproject.toml"],
         ["format", "--isolated", "--diff", "--line-length", "120"],
     ):
-        done = subprocess.run(
-            [sys.executable, "-m", "ruff", *options, "--no-cache", path], capture_output=True, text=True
-        )
+        done = subprocess.run([ruff.find_ruff_bin(), *options, "--no-cache", path], capture_output=True, text=True)
         assert not done.returncode, done.stdout + done.stderr
 
 

@@ -18,7 +18,6 @@ import tf_keras
 import torch
 from layer_table import DATA
 from support import ROOT, python
-from torch import nn
 from written import assert_goes_on_as_keras, assert_is_clean, in_each_keras, port, saved_run
 
 from tfadam import checkpoint
@@ -177,7 +176,9 @@ def test_a_model_of_the_users_own_class_is_refused(tmp_path, command):
 
 
 def test_no_attribute_of_a_module_can_be_overwritten():
-    assert {name for name in dir(nn.Module()) if not name.startswith("_")} <= set(TAKEN_ATTRIBUTES)
+    """In a process of its own, since other libraries add attributes."""
+    names = python(code="import torch; print(*dir(torch.nn.Module()))").split()
+    assert {name for name in names if not name.startswith("_")} <= set(TAKEN_ATTRIBUTES)
 
 
 HARMFUL = "\"\"\"\n'''\\\r\nraise SystemExit(13)  # {1 % 0}\u2028\x0c"

@@ -86,21 +86,21 @@ def _on(bench: Bench, template: Template, may_pad: bool, numbers: Numbers) -> Tr
         _compare_added_losses(first, result)
         with_gradients, finding = gradients.findings(first)
         result.compared = moved.keys | with_gradients
-        if finding and _gradients_differ_again(bench, template, may_pad, numbers):
-            return result.fail(finding)
-        if in_training and (
-            difference := session.run(_inputs(bench, template, False, seed=2), True, numbers).difference()
-        ):
-            return result.fail(_of_the_second_batch(first, difference[1]))
+        second = session.run(_inputs(bench, template, False, seed=2), True, numbers) if in_training else None
+        difference = second.difference() if second else None
+    if finding and not _agree_on_another_batch(with_gradients, bench, _inputs(bench, template, may_pad, 3), numbers):
+        return result.fail(finding)
+    if difference:
+        return result.fail(_of_the_second_batch(first, difference[1]))
     return result.fail(*filter(None, [draws.of_patterns(first, numbers) or _of_spare_uniform_numbers(first, numbers)]))
 
 
-def _gradients_differ_again(bench: Bench, template: Template, may_pad: bool, numbers: Numbers) -> bool:
+def _agree_on_another_batch(keys: set[str], bench: Bench, inputs: list[Array], numbers: Numbers) -> bool:
     """On one batch, rounding may put a number on the other side of a ReLU's bend. A fault shows on any."""
-    inputs = _inputs(bench, template, may_pad, seed=3)
     with bench.trial() as session:
-        _, finding = gradients.findings(session.run(inputs, bench.port.host.has_a_training_mode, numbers, np.float64))
-    return bool(finding)
+        batch = session.run(inputs, bench.port.host.has_a_training_mode, numbers, np.float64)
+        compared, finding = gradients.findings(batch)
+    return keys <= compared and not finding
 
 
 def _of_outputs(batch: Batch, source: Source, distance: float) -> str:

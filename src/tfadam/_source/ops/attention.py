@@ -81,7 +81,9 @@ def _with_heads(call: Call, whole: fused.MultiHeadAttention) -> Tensor | list[Te
     module = call.module(_torchs_own(whole) if is_torchs_own else _four_linears(whole, needs_the_scores))
     function = invocation("in_mode", module, training=True) if call.node.training and op.dropout else module
     if is_torchs_own:
-        return call.result(f"{invocation(function, *inputs, need_weights=False)}[0]", None, is_major=True)
+        attended = call.new_variable()
+        call.body.assign(f"{attended}, _", invocation(function, *inputs, need_weights=False), is_major=True)
+        return call.tensor(attended)
     if not needs_the_scores:
         return call.result(invocation(function, *inputs, is_causal=unless(op.is_causal, False)), None, is_major=True)
     allowed = _allowed(call, op, query=inputs[0], key=inputs[1], has_heads=True)
