@@ -92,7 +92,9 @@ def test_the_ops_of_a_graph_are_tensorflows(tmp_path):
     for output, theirs in zip(outputs, expected):
         ours = evaluation.value(by_name[output.op.name])
         np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=2e-5 * np.abs(theirs).max(), err_msg=output.name)
-    assert set(map(name_of, FUNCTION_OF_TENSORFLOW_OP.values())) <= {node.op.name for node in graph.nodes}
+    assert {*map(name_of, FUNCTION_OF_TENSORFLOW_OP.values()), "strided_slice"} <= {
+        node.op.name for node in graph.nodes
+    }
 
 
 @pytest.mark.parametrize(("cell", "gates"), [("LSTM", 4), ("GRU", 3)])

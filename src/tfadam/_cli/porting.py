@@ -43,7 +43,7 @@ def port(path: str, output: str | None, architecture: str | None, trainable: lis
         destination.parent.mkdir(parents=True, exist_ok=True)
         with destination.open("w" if force else "x", encoding="utf-8", newline="\n") as file:
             file.write(written.source)
-        _say([f"Wrote {output}, with {written.source.count(chr(10))} lines."], is_aside=False)
+        _say([f"Wrote {output}, with {len(written.source.splitlines())} lines."], is_aside=False)
 
     _say(written.notes, is_aside=destination is None)
     verdict = _of_stubs(written) if written.stubs else _checked(written, run, destination or Path("model.py"))
@@ -103,6 +103,10 @@ def _of_stubs(written: Written) -> _Verdict:
     return _Verdict(lines, has_failed=True)
 
 
+def _failed(reasons: Iterable[str]) -> _Verdict:
+    return _Verdict(["The check failed, and `load` will refuse the model:", *reasons], has_failed=True)
+
+
 def _checked(written: Written, run: Checkpoint, destination: Path) -> _Verdict:
     """Runs the written model through all that its `load` will check."""
     try:
@@ -118,15 +122,11 @@ def _checked(written: Written, run: Checkpoint, destination: Path) -> _Verdict:
             run, described.port, expected=None, accept=written.accepted, keywords={}, **checks
         )
     except ValueError as error:
-        return _Verdict(
-            ["The check failed, and `load` will refuse the model:", *str(error).splitlines()], has_failed=True
-        )
+        return _failed(str(error).splitlines())
     points = [each for each in prepared.open_points if each.word not in prepared.accepted]
     words = {each.word for each in points}
     if not words.isdisjoint(_DIFFERENCES):
-        return _Verdict(
-            ["The check failed, and `load` will refuse the model:", *open_points.lines(points)], has_failed=True
-        )
+        return _failed(open_points.lines(points))
     if Word.UNCHECKED in words:
         lines = ["Only a part of the model could be checked."]
     else:

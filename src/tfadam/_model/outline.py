@@ -49,10 +49,7 @@ def outline_of(model: StoredModel, graph: Graph) -> Outline:
         regularizers=[
             *dict.fromkeys(f"{each} on {name}" for weight, name in names.items() for each in weight.penalties),
             *(f"{each.regularizer} on {each.node.name}/activity" for each in graph.activity_penalties),
-            *(
-                f"{Regularizer(each.l1, each.l2, each.description)} on {'/'.join((*each.layer, each.weight))}"
-                for each in model.other_penalties
-            ),
+            *(f"{Regularizer.of(each)} on {'/'.join((*each.layer, each.weight))}" for each in model.other_penalties),
         ],
         constraints=[
             *dict.fromkeys(f"{each} on {name}" for weight, name in names.items() for each in weight.constraints)

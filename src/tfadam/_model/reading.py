@@ -182,7 +182,7 @@ def _attach_the_rest(
     for penalty in contents.inventory.penalties:
         weights = [] if penalty.layer in read else weights_of(penalty)
         model.other_penalties += [penalty] if weights is None else []
-        regularizer = Regularizer(penalty.l1, penalty.l2, penalty.description)
+        regularizer = Regularizer.of(penalty)
         for weight in weights or ():
             weight.penalties += [] if penalty.layer and regularizer in weight.penalties else [regularizer]
     for constraint in contents.inventory.constraints:

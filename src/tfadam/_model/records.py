@@ -11,6 +11,7 @@ from tfadam._model import ops
 from tfadam._model.ops import Op, TensorType
 from tfadam._state import Shape
 from tfadam._support.graphs import inputs_first
+from tfadam.checkpoint._for_resuming import Penalty
 
 MOST_NODES = 50_000
 DEEPEST_NESTING = 32  # of models within models
@@ -63,6 +64,10 @@ class Regularizer(NamedTuple):
     l1: float = 0.0
     l2: float = 0.0
     description: str = ""
+
+    @classmethod
+    def of(cls, penalty: Penalty) -> "Regularizer":
+        return cls(penalty.l1, penalty.l2, penalty.description)
 
     def __str__(self) -> str:
         factors = [f"{name}={value}" for name, value in (("l1", self.l1), ("l2", self.l2)) if value]

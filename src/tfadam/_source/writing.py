@@ -173,10 +173,7 @@ def _unknown_penalties(model: StoredModel, graph: Graph, findings: Findings) -> 
             for each in graph.activity_penalties
             if each.regularizer.description
         ),
-        *(
-            f"{Regularizer(each.l1, each.l2, each.description)} in {'/'.join(each.layer)}"
-            for each in model.other_penalties
-        ),
+        *(f"{Regularizer.of(each)} in {'/'.join(each.layer)}" for each in model.other_penalties),
     ]
 
 

@@ -16,7 +16,7 @@ from tfadam.checkpoint._formats.tensorflow.object_graph import ROOT, VARIABLE_SU
 from tfadam.checkpoint._optimizers.inventory import Constraint, Partitions, Penalty, Topic
 from tfadam.checkpoint._optimizers.keras.h5 import H5Weight, h5_weights
 from tfadam.checkpoint._optimizers.keras.layer_groups import layer_names_of, variable_groups
-from tfadam.checkpoint._optimizers.keras.optimizer_config import compiled_settings
+from tfadam.checkpoint._optimizers.keras.optimizer_config import compiled_settings, is_standalone_keras, version_numbers
 from tfadam.checkpoint._optimizers.keras.regularizers import as_call, class_and_config, penalty_of
 from tfadam.checkpoint._optimizers.tf1_graph.arithmetic import constant_number
 from tfadam.checkpoint._optimizers.tf1_graph.gradients import Backpropagation
@@ -78,6 +78,7 @@ __all__ = [
     "is_bookkeeping",
     "is_from_a_file",
     "is_global_step",
+    "is_standalone_keras",
     "layer_names_of",
     "parse_destination",
     "parsed",
@@ -86,6 +87,7 @@ __all__ = [
     "record_of",
     "references_in",
     "variable_groups",
+    "version_numbers",
     "with_references_replaced",
     "with_settings",
     "write_like",

@@ -1,10 +1,9 @@
 """What depends on the version of Keras that wrote a file."""
 
-import re
 from typing import NamedTuple
 
 from tfadam._support import json_values
-from tfadam.checkpoint._for_resuming import Source
+from tfadam.checkpoint._for_resuming import Source, is_standalone_keras, version_numbers
 
 _NEWEST = {2: (2, 22, 0), 3: (3, 16, 0)}  # for a file that tells only its generation
 
@@ -17,14 +16,14 @@ class Dialect(NamedTuple):
 
     @classmethod
     def of(cls, source: Source) -> "Dialect":
-        numbers = tuple(map(int, re.findall(r"\d{1,4}", source.keras_version)[:3]))
+        numbers = tuple(version_numbers(source.keras_version)[:3])
         if len(numbers) < 2:
             return cls.newest(3 if source.is_from_keras_3 else 2)
         is_2_3 = _is_from_tensorflow_2_3(source) if numbers == (2, 4, 0) else False
         return cls(
             (2, 3, 0) if is_2_3 else numbers,
             may_be_2_3=is_2_3 is None,
-            is_standalone=numbers < (2, 4) and not source.keras_version.endswith("tf"),
+            is_standalone=is_standalone_keras(source.keras_version),
             is_on_theano=json_values.as_text(source.attributes.get("", {}).get("backend")) == "theano",
         )
 

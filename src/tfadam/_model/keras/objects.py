@@ -49,6 +49,5 @@ def object_of(serialized: object) -> KerasObject:
 
 def regularizer_of(serialized: object) -> Regularizer | None:
     """Returns None for one that adds nothing."""
-    penalty = penalty_of((), "", serialized)
-    regularizer = Regularizer(penalty.l1, penalty.l2, penalty.description)
+    regularizer = Regularizer.of(penalty_of((), "", serialized))
     return regularizer if serialized and any(regularizer) else None

@@ -80,27 +80,16 @@ def slice_(x: Array, begin: npt.ArrayLike, size: npt.ArrayLike) -> Array:
     return x[tuple(slice(start, None if n < 0 else start + n) for start, n in zip(_integers(begin), _integers(size)))]
 
 
-@tensorflow_op("StridedSlice")
-def strided_slice(
-    x: Array,
-    begin: Array,
-    end: Array,
-    strides: Array,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Array:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    return subscript(x, index_of_a_strided_slice(begin, end, strides, *masks))
+@primitive
+def strided_slice(x: Array, begin: Array, end: Array, strides: Array, **masks: int) -> Array:
+    return subscript(x, index_of_a_strided_slice(begin, end, strides, **masks))
 
 
 def index_of_a_strided_slice(
     begin: Array,
     end: Array,
     strides: Array,
+    *,
     begin_mask: int = 0,
     end_mask: int = 0,
     ellipsis_mask: int = 0,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tfadam._model import ops
 from tfadam._model.ops import primitive
+from tfadam._model.ops.shapes import index_of_a_strided_slice
 from tfadam._model.ops.windows import Padding
 from tfadam._model.records import Layer, Node
 from tfadam.checkpoint._for_resuming import NodeDef
@@ -58,6 +59,7 @@ _PRIMITIVES = {
     "Concat": Translation("concatenate", ["axis"]),
     "Split": Translation("split", ["axis"], {"num_split": "count"}),
     "SplitV": Translation("split", ["", "sizes", "axis"], {"num_split": "count"}),
+    "StridedSlice": _declared(index_of_a_strided_slice)._replace(function="strided_slice"),
     "BroadcastTo": Translation("fill", ["value"]),
 }
 _ACTIVATIONS = {

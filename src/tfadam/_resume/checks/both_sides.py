@@ -21,6 +21,7 @@ from tfadam._resume.port import NotRunError, Port, PortLayer, TrialPass, TrialSe
 from tfadam._resume.port.filling import Filling
 from tfadam._resume.port.trial import Trial
 from tfadam._state import Array
+from tfadam._support.graphs import inputs_first
 
 _TOLERANCE = 3e-4  # of a tensor's largest number
 _ROUNDING_MARGIN = 20  # how many times the stored model's own rounding a port may differ by
@@ -150,23 +151,17 @@ class Batch:
         compared: dict[Source, Ending] = {n: each for n, each in self.bench.endings.items() if each.node in self.values}
         covered: set[Node] = set()
 
+        def uncovered(nodes: Sequence[Node]) -> list[Node]:
+            return [each for each in nodes if each not in covered and each not in self.supplied]
+
         def cover(node: Node) -> None:
-            waiting = [node]
-            while waiting:
-                if (each := waiting.pop()) not in covered and each not in self.supplied:
-                    covered.add(each)
-                    waiting += wiring.operands(each)
+            covered.update(inputs_first(uncovered([node]), lambda each: uncovered(wiring.operands(each))))
 
         for ending in compared.values():
             cover(ending.node)
         for name, landmark in reversed(self.bench.landmarks.items()):
             node = landmark.ending.node
-            if (
-                node in self.values
-                and name in self.landmark_errors
-                and node not in covered
-                and node not in self.supplied
-            ):
+            if node in self.values and name in self.landmark_errors and uncovered([node]):
                 compared[name] = landmark.ending
                 cover(node)
         return compared

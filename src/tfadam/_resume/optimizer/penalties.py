@@ -25,7 +25,7 @@ def of_weights(stored: StoredModel, pairing: Pairing, port: Port, frozen: Collec
             else:
                 lacking[regularizer][name] = None
     for penalty in stored.other_penalties:
-        regularizer = Regularizer(penalty.l1, penalty.l2, penalty.description)
+        regularizer = Regularizer.of(penalty)
         twin = next(
             (name for name, each in spare.items() if each == regularizer and penalty.weight != "activity"), None
         )

@@ -21,10 +21,6 @@ def class_name(text: str, fallback: str) -> str:
     return "".join(word[:1].upper() + word[1:] for word in identifier(text, fallback).split("_"))
 
 
-def in_snake_case(text: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()
-
-
 class Namespace:
     """It gives out each name once."""
 

@@ -46,7 +46,8 @@ def find(question: Question) -> Found:
         return found._replace(is_known_to_fail=failure.__cause__ is not None)
     if not sides:
         return _unchecked("no stored weight is used before a layer that keeps its own", "Compare it yourself.")
-    starts = [(side, feed) for side in sides for feed in feeds.feeds(side.forward.example, stored)]
+    feeds_by_side = {side: feeds.feeds(side.forward.example, stored) for side in sides}
+    starts = [(side, feed) for side, own in feeds_by_side.items() for feed in own]
     if not starts:
         ours, theirs = [each.shape for each in sides[0].forward.example], [node.type.shape for node in graph.inputs]
         return Found(
@@ -62,7 +63,7 @@ def find(question: Question) -> Found:
         return _with_faults(searcher, max(attempts, key=lambda each: each.result.compared))
 
     best, points = alternatives.best_of(searcher, agreeing)
-    if any(len(feeds.feeds(side.forward.example, stored)) == feeds.MOST_FEEDS for side in sides):
+    if any(len(own) == feeds.MOST_FEEDS for own in feeds_by_side.values()):
         points += alternatives.of_untried_inputs(best)
     return _agreeing(searcher, best, points)
 

@@ -162,7 +162,7 @@ def _add_rate(adam: AdamRecord, compiled: Compiled, keras_version: str) -> None:
         return
     decay = config.get("decay")
     if compiled.is_legacy and _is_number(decay) and decay:
-        rate = _schedules.LegacyDecay(rate, decay, by_reciprocal=_is_standalone_keras(keras_version))
+        rate = _schedules.LegacyDecay(rate, decay, by_reciprocal=is_standalone_keras(keras_version))
     if _is_adam_warmup(compiled) and isinstance(rate, float):
         rate = _schedules.LinearWarmup(rate, config["warmup_steps"], config["decay_steps"], config["min_lr"])
     adam.settings["learning_rate"] = rate
@@ -274,7 +274,7 @@ def version_numbers(keras_version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d{1,9}", keras_version)]
 
 
-def _is_standalone_keras(keras_version: str) -> bool:
+def is_standalone_keras(keras_version: str) -> bool:
     """Returns whether the version is from before Keras was part of TensorFlow.
 
     Keras up to 2.3 had optimizers of its own. TensorFlow's copy of those versions ends in "-tf".
@@ -291,7 +291,7 @@ def _correct_clipping(adam: AdamRecord, keras_version: str) -> None:
     if not (limits and keras_version):
         return
     version = version_numbers(keras_version)
-    if _is_standalone_keras(keras_version) and "clipnorm" in settings:
+    if is_standalone_keras(keras_version) and "clipnorm" in settings:
         settings["global_clipnorm"] = settings.pop("clipnorm")
         adam.clips_summed_rows = limits == ["clipnorm"]
     if keras_version in ("2.2.4-tf", "2.3.0-tf"):
