@@ -52,8 +52,11 @@ class StoredModel:
 
 def read(contents: Contents) -> StoredModel:
     source = contents.source
-    found = _without_copies(contents, in_files.variables_in(contents))
+    found = in_files.variables_in(contents)
     weights = _weights(contents, found)
+    for key in _keys_of_copies(source, found, weights):
+        del weights[key]
+    found = [each for each in found if each.name in weights]
     by_layer: dict[LayerName, list[OwnedWeight]] = defaultdict(list)
     for each in found:
         by_layer[each.place.graph_name].append(OwnedWeight(weights[each.name], variables.role_of(each), _part(each)))
@@ -89,22 +92,32 @@ def ops_of_a_keras_layer(layer: KerasLayer) -> list[ops.Op]:
     return [each.op for each in keras_reader.read_alone(layer, [], Dialect.newest(3))]
 
 
-def _without_copies(contents: Contents, found: Sequence[Variable]) -> Sequence[Variable]:
+def _keys_of_copies(source: Source, found: Sequence[Variable], weights: Mapping[str, Weight]) -> list[str]:
     """An .h5 stores a layer once for each model that shares it. Two that train apart do not keep the same bits."""
-    source = contents.source
     if source.naming is not Naming.KERAS_H5 or not source.config:
-        return found
-    by_name: dict[LayerName, dict[LayerName, list[Variable]]] = defaultdict(lambda: defaultdict(list))
+        return []
+    tensors = Tensors(source.tensors)
+    keys_by_layer: dict[LayerName, list[str]] = defaultdict(list)
     for each in found:
-        by_name[each.place.graph_name[-1:]][each.place.graph_name].append(each)
-    weights, copies = _weights(contents, found), set[str]()
-    for first, *others in (layers.values() for layers in by_name.values() if len(layers) > 1):
-        arrays = [source.tensors[each.name].load() for each in first]
-        if any(weights[each.name].trainable and len(np.unique(array)) > 2 for each, array in zip(first, arrays)):
-            for other in (each for each in others if len(each) == len(first)):
-                if all(np.array_equal(source.tensors[x.name].load(), array) for x, array in zip(other, arrays)):
-                    copies.update(each.name for each in other)
-    return [each for each in found if each.name not in copies]
+        keys_by_layer[each.place.graph_name].append(each.name)
+
+    def is_telling(key: str) -> bool:
+        """A frozen weight may be equal in two layers, and so may one that starts from zeros and ones."""
+        return weights[key].trainable and len(np.unique(tensors[key])) > 2
+
+    def is_a_copy(keys: Sequence[str], original: Sequence[str]) -> bool:
+        if len(keys) != len(original):
+            return False
+        are_equal = all(np.array_equal(tensors[a], tensors[b]) for a, b in zip(keys, original))
+        return are_equal and any(map(is_telling, original))
+
+    first_by_name: dict[LayerName, list[str]] = {}
+    copies = []
+    for path, keys in keys_by_layer.items():
+        first = first_by_name.setdefault(path[-1:], keys)
+        if first is not keys and is_a_copy(keys, first):
+            copies += keys
+    return copies
 
 
 def _weights(contents: Contents, found: Sequence[Variable]) -> dict[str, Weight]:
@@ -179,14 +192,19 @@ def _attach_the_rest(
         does_without = attached.weight in ("bias", "gamma", "beta") and is_of_a_known_kind
         return [each.weight for each in own if each.role in roles] or ([] if does_without else None)
 
-    for penalty in contents.inventory.penalties:
-        weights = [] if penalty.layer in read else weights_of(penalty)
-        model.other_penalties += [penalty] if weights is None else []
-        regularizer = Regularizer.of(penalty)
-        for weight in weights or ():
-            weight.penalties += [] if penalty.layer and regularizer in weight.penalties else [regularizer]
-    for constraint in contents.inventory.constraints:
-        weights = [] if constraint.layer in read else weights_of(constraint)
-        model.other_constraints += [constraint] if weights is None else []
-        for weight in weights or ():
+    for penalty in (each for each in contents.inventory.penalties if each.layer not in read):
+        weights, regularizer = weights_of(penalty), Regularizer.of(penalty)
+        if weights is None:
+            model.other_penalties.append(penalty)
+            continue
+        for weight in weights:
+            is_attached = bool(penalty.layer) and regularizer in weight.penalties  # a graph may add one twice
+            if not is_attached:
+                weight.penalties.append(regularizer)
+    for constraint in (each for each in contents.inventory.constraints if each.layer not in read):
+        weights = weights_of(constraint)
+        if weights is None:
+            model.other_constraints.append(constraint)
+            continue
+        for weight in weights:
             weight.constraints = [KerasObject(constraint.description)]

@@ -127,18 +127,21 @@ def _add_forward(
             each._replace(code=body.once(f"{each.code}.double()", each.code)) if each.type.is_float else each
             for each in taken
         ]
-    given = iter(classes.outputs_of(nesting.nested(nodes, leaving.all()), taken, owner, body))
+    results = classes.outputs_of(nesting.nested(nodes, leaving.all()), taken, owner, body)
+    tensor_of = dict(zip(leaving.all(), results))
     outputs = [
-        arranged(body, tensor, ends.order_of_output(node, tensor, owner.findings.wiring))
-        for node, tensor in zip(leaving.outputs, given)
+        arranged(body, tensor_of[node], ends.order_of_output(node, tensor_of[node], owner.findings.wiring))
+        for node in leaving.outputs
     ]
-    for_the_loss = [arranged(body, tensor, None).code for _, tensor in zip(leaving.masks, given)]
-    for_the_loss += _total(body, [each.code for each in given])
+    for_the_loss = [arranged(body, tensor_of[node], order=None).code for node in leaving.masks]
+    for_the_loss += _total(body, [tensor_of[node].code for node in leaving.activity_penalties])
 
     result = ", ".join(each.code for each in outputs)
+    parameters = ["self", *body.parameters]
     if for_the_loss:
+        parameters.append("for_loss=False")
         body.return_if("for_loss", ", ".join([result, *for_the_loss]))
-    signature = lines.signature("forward", ["self", *body.parameters, *["for_loss=False"][: len(for_the_loss)]], 1)
+    signature = lines.signature("forward", parameters, depth=1)
     returned = body.finish(result, is_major=len(outputs) > 1 or bool(for_the_loss))
     owner.methods["forward"] = [*signature, *lines.indented(returned)]
     return body.parameters, outputs

@@ -200,12 +200,19 @@ class _Draws(compat.DispatchMode):
             share_kept = torch.as_tensor(parameters[-1] if parameters else 0.5, dtype=torch.float64).mean().item()
             return result.copy_(self._numbers(DrawKind.MASK, result, rate=1 - share_kept))
         if name in ("rand", "rand_like", "uniform_"):
-            low, high = [*parameters, *(0, 1)[len(parameters) :]] if name == "uniform_" else (0, 1)
+            low, high = _or_zero_and_one(parameters if name == "uniform_" else ())
             return result.copy_(low + (high - low) * self._numbers(DrawKind.UNIFORM, result))
         if name in ("randn", "randn_like", "normal", "normal_"):
-            mean, deviation, *_ = [*parameters, *(0, 1)[len(parameters) :]] if "normal" in name else (0, 1)
+            mean, deviation = _or_zero_and_one(parameters if "normal" in name else ())
             return result.copy_(mean + deviation * self._numbers(DrawKind.NORMAL, result))
         return result
 
     def _numbers(self, kind: DrawKind, like: Tensor, rate: float = 0.0) -> Tensor:
         return torch.from_numpy(self._numbers_for(Draw(kind, tuple(like.shape), rate, line=user_line())))
+
+
+def _or_zero_and_one(parameters: Sequence[Any]) -> tuple[Any, Any]:
+    """Returns a distribution's two parameters. torch leaves out those that are at their defaults."""
+    first = parameters[0] if parameters else 0
+    second = parameters[1] if len(parameters) > 1 else 1
+    return first, second
