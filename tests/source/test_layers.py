@@ -135,6 +135,17 @@ def test_a_layer_that_two_nested_models_share_stays_one(k, file, tmp_path):
     assert len(list(ours.parameters())) == 6
 
 
+def test_a_layer_without_weights_is_not_taken_for_its_namesake_in_another_model(tmp_path):
+    def nested(has_weights):
+        x, norm = keras.Input((6,)), keras.layers.LayerNormalization(name="norm", center=has_weights, scale=has_weights)
+        return keras.Model(x, keras.layers.Dense(6)(norm(x)))
+
+    x, data = keras.Input((6,)), [DATA["vector"]]
+    model = keras.Model(x, nested(has_weights=False)(nested(has_weights=True)(x)))
+    targets = saved_run(keras, model, data, tmp_path / "run.keras")
+    assert_goes_on_as_keras(port(tmp_path / "run.keras"), model, data, targets)
+
+
 def test_two_activations_of_one_tensor_that_are_close_on_large_inputs(tmp_path):
     x, data = keras.Input((6,)), [DATA["vector"]]
     heads = [keras.layers.Dense(2)(keras.layers.Activation(name)(x)) for name in ("relu", "gelu", "softplus", "elu")]

@@ -225,12 +225,18 @@ def _paths_of_shared_layers(model: KerasLayer, with_weights: Iterable[LayerName]
     holders = {path[:depth] for path in with_weights for depth in range(len(path) + 1)}
     alike: dict[Hashable, list[LayerName]] = defaultdict(list)
     for path, layer in model.walk():
-        alike[layer.name, layer.class_name, tuple(each.name for each in layer.layers)].append(path)
+        alike[_identity(layer)].append(path)
     found: dict[LayerName, LayerName] = {}
     for paths in alike.values():
         if len(own := holders.intersection(paths)) == 1:
             found |= dict.fromkeys(paths, own.pop())
     return found
+
+
+def _identity(layer: KerasLayer) -> Hashable:
+    """Returns what every copy of a layer has alike. The objects in its settings may have another id in each."""
+    settings = {name: value for name, value in layer.innermost_config.items() if not isinstance(value, (dict, list))}
+    return layer.name, layer.class_name, frozenset(settings.items()), tuple(map(_identity, layer.layers))
 
 
 def _first_layer(model: KerasLayer) -> KerasLayer:
